@@ -3,13 +3,13 @@
 # %% auto #0
 __all__ = ['widen', 'channel_weights', 'attention_maps']
 
-# %% ../nbs/lib/06_attention.ipynb #24652fe6
+# %% ../nbs/lib/06_attention.ipynb #30ce4a7d
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-# %% ../nbs/lib/06_attention.ipynb #a1e5d28a
+# %% ../nbs/lib/06_attention.ipynb #813e137d
 def widen(x: Tensor) -> Tensor:
     "`x` in fp32, unless it is wider already."
     return x.to(torch.promote_types(x.dtype, torch.float32))
@@ -25,7 +25,7 @@ def channel_weights(
     gradients = torch.autograd.grad(d.sum(), features, retain_graph=True, create_graph=differentiable)
     return [widen(gradient).mean((2, 3), keepdim=True) for gradient in gradients]
 
-# %% ../nbs/lib/06_attention.ipynb #16630c61
+# %% ../nbs/lib/06_attention.ipynb #ce0b950a
 def attention_maps(scores: Tensor, features: Sequence[Tensor], differentiable: bool = False) -> list[Tensor]:
     "Eq. 2: one `(n, h, w)` map for each of `features`."
     weights = channel_weights(scores, features, differentiable)

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['PathLike', 'absolute', 'project_root', 'cache_dir', 'replacing', 'write_bytes', 'write_json', 'read_json']
 
-# %% ../nbs/lib/02_files.ipynb #b35c1c83
+# %% ../nbs/lib/02_files.ipynb #68af9130
 import json
 import os
 import uuid
@@ -17,7 +17,7 @@ import platformdirs
 import attn_translate
 from .options import UserError
 
-# %% ../nbs/lib/02_files.ipynb #6f56d04b
+# %% ../nbs/lib/02_files.ipynb #275f4ac4
 PathLike = str | os.PathLike[str]
 
 
@@ -36,7 +36,7 @@ def cache_dir(kind: str) -> Path:
     "A folder for things that can be made again, and may be deleted at any time between runs."
     return absolute(os.environ.get("ATTN_TRANSLATE_CACHE") or platformdirs.user_cache_dir("attn-translate")) / kind
 
-# %% ../nbs/lib/02_files.ipynb #a95209fd
+# %% ../nbs/lib/02_files.ipynb #a43cdf8c
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
     "A temporary path that becomes `path` if the block ends well."

@@ -3,8 +3,9 @@
 # %% auto #0
 __all__ = ['choose_device', 'choose_dtype', 'keep_freed_memory', 'running_on', 'describe_hardware']
 
-# %% ../nbs/lib/10_hardware.ipynb #65bb4f12
+# %% ../nbs/lib/10_hardware.ipynb #52ce5c8a
 import ctypes
+import os
 import platform
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ import torch
 from .config import Machine
 from .options import UserError
 
-# %% ../nbs/lib/10_hardware.ipynb #3d851cd5
+# %% ../nbs/lib/10_hardware.ipynb #35b67ef6
 def choose_device(name: str = "auto") -> torch.device:
     "The named device; for `auto`, CUDA, else Apple's MPS, else the CPU."
     present = {
@@ -28,7 +29,7 @@ def choose_device(name: str = "auto") -> torch.device:
         raise UserError(f"This machine has no device {name}; use device=auto.")
     return device
 
-# %% ../nbs/lib/10_hardware.ipynb #cae8668f
+# %% ../nbs/lib/10_hardware.ipynb #a32c8d88
 def choose_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:
     "The type that the networks compute in."
     if precision == "auto":
@@ -39,7 +40,7 @@ def choose_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:
         precision = "bf16" if native else "fp32"
     return torch.bfloat16 if precision == "bf16" else torch.float32
 
-# %% ../nbs/lib/10_hardware.ipynb #86a1be6e
+# %% ../nbs/lib/10_hardware.ipynb #58bf8e3d
 def keep_freed_memory() -> None:
     "Make glibc reuse freed blocks of up to 32 MB, for the rest of the process."
     if platform.libc_ver()[0] == "glibc":
@@ -48,11 +49,14 @@ def keep_freed_memory() -> None:
         libc.mallopt(mmap_threshold, 32 * 2**20)
         libc.mallopt(trim_threshold, 2**30)
 
-# %% ../nbs/lib/10_hardware.ipynb #d5d60123
+# %% ../nbs/lib/10_hardware.ipynb #3f1bbc6c
 @contextmanager
 def running_on(machine: Machine) -> Iterator[torch.device]:
     "The machine's device, with its number of threads in force."
     device, before = choose_device(machine.device), torch.get_num_threads()
+    if device.type == "cuda":  # torchrun numbers the processes of each machine
+        device = choose_device(f"cuda:{os.environ.get('LOCAL_RANK', 0) if device.index is None else device.index}")
+        torch.cuda.set_device(device)
     torch.set_num_threads(machine.threads or before)
     try:
         yield device

@@ -4,7 +4,7 @@
 __all__ = ['SUFFIXES', 'MAX_PIXELS', 'visible', 'find_images', 'as_rgb', 'read_image', 'save_image', 'saved_here',
            'shorter_side_at', 'to_tensor', 'to_bytes', 'to_image']
 
-# %% ../nbs/lib/03_images.ipynb #30128b11
+# %% ../nbs/lib/03_images.ipynb #7e6818f2
 import io
 import os
 import unicodedata
@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 import pillow_heif
 import torch
-from PIL import ExifTags, Image, ImageCms, ImageOps
+from PIL import ExifTags, Image, ImageCms, ImageOps, UnidentifiedImageError
 from torch import Tensor
 
 from .files import replacing
@@ -24,7 +24,7 @@ from .options import UserError
 
 pillow_heif.register_heif_opener()
 
-# %% ../nbs/lib/03_images.ipynb #4bebfec0
+# %% ../nbs/lib/03_images.ipynb #2dc6bf90
 SUFFIXES = {
     f".{s}"
     for s in ("avif", "bmp", "gif", "heic", "heif", "jfif", "jpeg", "jpg", "pgm", "png", "ppm", "tif", "tiff", "webp")
@@ -50,7 +50,7 @@ def find_images(folder: Path) -> list[Path]:
     "Every image file under `folder`."
     return sorted(_walk(folder, frozenset()), key=lambda path: unicodedata.normalize("NFC", path.as_posix()))
 
-# %% ../nbs/lib/03_images.ipynb #85ed497f
+# %% ../nbs/lib/03_images.ipynb #56795bc2
 def as_rgb(image: Image.Image) -> Image.Image:
     "`image` as a viewer shows it."
     profile = image.info.get("icc_profile")
@@ -77,7 +77,7 @@ def as_rgb(image: Image.Image) -> Image.Image:
     image.info = {}
     return image
 
-# %% ../nbs/lib/03_images.ipynb #d234e498
+# %% ../nbs/lib/03_images.ipynb #587ec52b
 MAX_PIXELS = 250_000_000
 Image.MAX_IMAGE_PIXELS = MAX_PIXELS
 warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
@@ -97,7 +97,7 @@ def read_image(
             return as_rgb(image)
     except Image.DecompressionBombError:
         raise UserError(f"{path} (over the limit of {MAX_PIXELS // 10**6} megapixels)") from None
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise UserError(f"{path} (empty, or not an image)") from None
     except (OSError, ValueError, SyntaxError, EOFError, RuntimeError, UserError) as error:  # what the decoders raise
         raise UserError(f"{path} ({getattr(error, 'strerror', None) or str(error).strip()})") from None
@@ -118,7 +118,7 @@ def saved_here(path: Path) -> bool:
         return image.getexif().get(ExifTags.Base.Software) == "attn-translate"
     return False
 
-# %% ../nbs/lib/03_images.ipynb #8a150c67
+# %% ../nbs/lib/03_images.ipynb #74f708a7
 def shorter_side_at(size: tuple[int, int], side: int) -> tuple[int, int]:
     "The width and height of an image of `size` once its shorter side is `side` pixels."
     width, height = (min(round(length * side / min(size)), 16 * side) for length in size)

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['adversarial_loss', 'discriminator_loss', 'pixel_loss', 'rescale', 'attention_loss']
 
-# %% ../nbs/lib/07_losses.ipynb #797dd5af
+# %% ../nbs/lib/07_losses.ipynb #054c13dc
 from typing import Literal
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .attention import widen
 
-# %% ../nbs/lib/07_losses.ipynb #753a548b
+# %% ../nbs/lib/07_losses.ipynb #ea0990a5
 def adversarial_loss(scores: Tensor, target: float) -> Tensor:
     "The mean squared distance of patch `scores` from `target`."
     return (widen(scores) - target).square().mean()
@@ -26,7 +26,7 @@ def pixel_loss(images: Tensor, targets: Tensor) -> Tensor:
     "The mean absolute error, for the cycle and identity terms."
     return (widen(images) - targets).abs().mean()
 
-# %% ../nbs/lib/07_losses.ipynb #b04d999d
+# %% ../nbs/lib/07_losses.ipynb #ce480de4
 def rescale(maps: Tensor) -> Tensor:
     "Each `(h, w)` map stretched to run from 0 to 1."
     low, high = maps.amin((1, 2), keepdim=True), maps.amax((1, 2), keepdim=True)

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Residual', 'Generator', 'Discriminator', 'Cycle', 'Networks']
 
-# %% ../nbs/lib/05_networks.ipynb #e56f952e
+# %% ../nbs/lib/05_networks.ipynb #53625d46
 from typing import NamedTuple, Self
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from .config import Direction, Settings
 
-# %% ../nbs/lib/05_networks.ipynb #26a84f60
+# %% ../nbs/lib/05_networks.ipynb #4a437f45
 class Residual(nn.Module):
     "`x + body(x)`, with two 3x3 convolutions in the body."
 
@@ -25,7 +25,7 @@ class Residual(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         return x.add(self.body(x))
 
-# %% ../nbs/lib/05_networks.ipynb #ca131d7c
+# %% ../nbs/lib/05_networks.ipynb #48570685
 def _stage(*layers: nn.Module, channels: int) -> nn.Sequential:
     return nn.Sequential(*layers, nn.InstanceNorm2d(channels), nn.ReLU(inplace=True))
 
@@ -58,7 +58,7 @@ class Generator(nn.Sequential):
         "The names of the last `count` residual blocks."
         return [f"block{i + 1}" for i in range(self.blocks - count, self.blocks)]
 
-# %% ../nbs/lib/05_networks.ipynb #bddd3a6a
+# %% ../nbs/lib/05_networks.ipynb #9b2f78a4
 class Discriminator(nn.Sequential):
     "The PatchGAN: `(n, 3, h, w)` images in, `(n, 1, rows, columns)` scores out."
 
@@ -72,7 +72,7 @@ class Discriminator(nn.Sequential):
             before = after
         self.append(nn.Conv2d(before, 1, 4, padding=1))
 
-# %% ../nbs/lib/05_networks.ipynb #7e8a27da
+# %% ../nbs/lib/05_networks.ipynb #580f02c8
 class Cycle(NamedTuple):
     "The networks in the order in which an image from one domain meets them."
 

@@ -3,18 +3,18 @@
 # %% auto #0
 __all__ = ['Leg', 'attention_term', 'Objective', 'generator_objective']
 
-# %% ../nbs/lib/08_objective.ipynb #5385ff52
+# %% ../nbs/lib/08_objective.ipynb #0ce5973f
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from .attention import attention_maps
-from .config import Direction, Settings
+from .config import Settings
 from .losses import adversarial_loss, attention_loss, pixel_loss
 from .networks import Cycle, Discriminator, Generator
 
-# %% ../nbs/lib/08_objective.ipynb #551728bc
+# %% ../nbs/lib/08_objective.ipynb #147e5c29
 class Leg:
     "One generator's pass over `images`, with its judge's verdict on demand."
 
@@ -34,7 +34,7 @@ class Leg:
         "The attention maps at the named stages."
         return attention_maps(self.scores, [self.features[name] for name in layers], differentiable)
 
-# %% ../nbs/lib/08_objective.ipynb #afccd3da
+# %% ../nbs/lib/08_objective.ipynb #cdbc704a
 def attention_term(cycle: Cycle, there: Leg, back: Leg, settings: Settings) -> Tensor:
     "How far the maps of the two legs disagree."
     layers, full = cycle.there.last_blocks(settings.attention_blocks), settings.attention_gradient == "full"
@@ -45,7 +45,7 @@ def attention_term(cycle: Cycle, there: Leg, back: Leg, settings: Settings) -> T
     pairs = zip(first, back.maps(layers, full), strict=True)
     return torch.stack([attention_loss(a, b, settings.attention_distance) for a, b in pairs]).mean()
 
-# %% ../nbs/lib/08_objective.ipynb #e9b795db
+# %% ../nbs/lib/08_objective.ipynb #e34a9bd9
 class Objective(NamedTuple):
     "One cycle's share of the generators' loss."
 
@@ -54,7 +54,7 @@ class Objective(NamedTuple):
     translation: Tensor
 
 
-def generator_objective(cycle: Cycle, real: Tensor, direction: Direction, settings: Settings) -> Objective:
+def generator_objective(cycle: Cycle, real: Tensor, settings: Settings) -> Objective:
     "Eq. 5 for the cycle that starts at the images `real`."
     images = real.to(next(cycle.there.parameters()).dtype)
     there = Leg(cycle.there, cycle.judge_there, images)
@@ -62,7 +62,7 @@ def generator_objective(cycle: Cycle, real: Tensor, direction: Direction, settin
 
     terms = {"adversarial": adversarial_loss(there.scores, 1), "cycle": pixel_loss(back.result, real)}
     total = terms["adversarial"] + settings.cycle_weight * terms["cycle"]
-    if settings.attention_weight and (direction == "AtoB" or settings.attention_cycles == "both"):
+    if settings.attention_weight:
         terms["attention"] = attention_term(cycle, there, back, settings)
         total = total + settings.attention_weight * terms["attention"]
     if settings.identity_weight:

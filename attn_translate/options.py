@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Several', 'UserError', 'suggest', 'Options', 'NotebookParameters']
 
-# %% ../nbs/lib/00_options.ipynb #085cd38b
+# %% ../nbs/lib/00_options.ipynb #2d8ed7eb
 import difflib
 import os
 from collections.abc import Iterable, Mapping
@@ -11,7 +11,7 @@ from typing import Annotated, Any, Self, TypeVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError
 
-# %% ../nbs/lib/00_options.ipynb #9dfc2449
+# %% ../nbs/lib/00_options.ipynb #f064badc
 class UserError(Exception):
     "A mistake in the input, as a sentence with its cause and its fix."
 
@@ -25,7 +25,7 @@ def suggest(word: str, known: Iterable[str]) -> str:
     nearest = difflib.get_close_matches(word, known, n=1)
     return f"did you mean {nearest[0]!r}?" if nearest else f"choose from {', '.join(known)}."
 
-# %% ../nbs/lib/00_options.ipynb #b2abfad7
+# %% ../nbs/lib/00_options.ipynb #03d4bcf5
 class Options(BaseModel):
     "A validated, unchangeable group of named values."
 
@@ -42,6 +42,8 @@ class Options(BaseModel):
             return cls.model_validate(given)
         except ValidationError as error:
             first = error.errors()[0]
+            if first["type"] == "missing":
+                raise UserError(f"{first['loc'][0]} has no default; give it a value.") from None
             reason = first["msg"].replace("Input should", "it should").replace("Value error, ", "")
             raise UserError(f"{first['loc'][0]} can't be {first['input']!r}: {reason}.") from None
 
@@ -53,7 +55,7 @@ class Options(BaseModel):
             if name not in known:
                 raise UserError(f"There is no parameter {name!r}; {suggest(name, known)}")
 
-# %% ../nbs/lib/00_options.ipynb #cc52ae3e
+# %% ../nbs/lib/00_options.ipynb #6a49d832
 def _as_list(value: Any) -> Any:
     if isinstance(value, str):
         value = [word for part in value.strip("[] ").split(",") if (word := part.strip(" '\""))]
@@ -65,7 +67,7 @@ def _as_list(value: Any) -> Any:
 _Item = TypeVar("_Item")
 Several = Annotated[list[_Item], BeforeValidator(_as_list)]
 
-# %% ../nbs/lib/00_options.ipynb #cd2a89e1
+# %% ../nbs/lib/00_options.ipynb #0ce974d1
 class NotebookParameters:
     "Made before a notebook's parameters cell, and read after it."
 

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['overlay', 'grid']
 
-# %% ../nbs/lib/04_pictures.ipynb #5aa7eeee
+# %% ../nbs/lib/04_pictures.ipynb #9041547f
 from collections.abc import Mapping
 
 import torch
@@ -13,13 +13,13 @@ from torch.nn.functional import interpolate
 
 from .images import to_image
 
-# %% ../nbs/lib/04_pictures.ipynb #10f87841
+# %% ../nbs/lib/04_pictures.ipynb #95c375bc
 def overlay(images: Tensor, maps: Tensor) -> Tensor:
     "`images` in grey under their attention `maps`, which are `(n, h, w)` at any resolution."
     heat = interpolate(maps[:, None].float(), images.shape[-2:], mode="bilinear")
     heat = heat / heat.amax((2, 3), keepdim=True).clamp_min(torch.finfo(heat.dtype).tiny)
     cold, hot = images.new_tensor([[-1.0, -0.9, -0.2], [1.0, 0.85, -0.8]])[..., None, None]
-    return 0.35 * images.mean(1, keepdim=True) + 0.65 * (cold + heat * (hot - cold))
+    return torch.lerp(images.mean(1, keepdim=True), torch.lerp(cold, hot, heat), 0.65)
 
 
 def grid(rows: Mapping[str, Tensor], least: int = 96) -> Image.Image:
