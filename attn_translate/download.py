@@ -31,7 +31,7 @@ def fetch(url: str, sha256: str, path: Path, otherwise: str) -> Path:
     import pooch
 
     pooch.get_logger().setLevel("WARNING")
-    with tqdm(desc=path.name, unit="B", unit_scale=True, mininterval=2, delay=1) as bar:
+    with tqdm(total=1, desc=path.name, unit="B", unit_scale=True, mininterval=2, delay=1) as bar:
         try:
             pooch.retrieve(
                 url, f"sha256:{sha256}", path.name, path.parent, downloader=pooch.HTTPDownloader(bar, chunk_size=2**16)

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['RARE', 'verdict', 'amplified', 'claims', 'verdicts']
 
-# %% ../nbs/lib/46_verdicts.ipynb #90b1a9a0
+# %% ../nbs/lib/46_verdicts.ipynb #ca292a3d
 import statistics
 
 import pandas as pd
@@ -12,7 +12,7 @@ from .documents import Table
 from .evidence import WITHOUT_FOREGROUND, Evidence, Sample, Task, tasks
 from .tables import ABLATIONS, how_scored
 
-# %% ../nbs/lib/46_verdicts.ipynb #123ede41
+# %% ../nbs/lib/46_verdicts.ipynb #d0e1a3aa
 def verdict(comparisons: list[Sample]) -> dict[str, str | int]:
     "The verdict on a claim, with the counts behind it."
     favour = sum(sample.interval()[1] < 0 for sample in comparisons)
@@ -27,7 +27,7 @@ def verdict(comparisons: list[Sample]) -> dict[str, str | int]:
         "Too few seeds": lacking,
     }
 
-# %% ../nbs/lib/46_verdicts.ipynb #e106e7b4
+# %% ../nbs/lib/46_verdicts.ipynb #94fc5583
 RARE = 0.05
 
 
@@ -51,7 +51,7 @@ def _amplified_share(evidence: Evidence, task: Task) -> Sample:
         }
     )
 
-# %% ../nbs/lib/46_verdicts.ipynb #b217d1ca
+# %% ../nbs/lib/46_verdicts.ipynb #15d19e14
 def _layers(evidence: Evidence, task: Task) -> list[Sample]:
     shares = {
         seed: score["attention_by_layer"]

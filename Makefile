@@ -1,0 +1,23 @@
+PYTHON ?= python3
+export PATH := $(CURDIR)/.venv/bin:$(PATH)
+
+.PHONY: install demo test
+
+install: .venv/installed
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	.venv/bin/python -m pip install --no-compile -e '.[dev]'
+	touch $@
+
+demo: install
+	.venv/bin/papermill nbs/train.ipynb out.ipynb -p seed 43
+	@echo "The pictures are in out.ipynb and in outputs/runs/shapes/demo/attention/seed43/samples/."
+
+# pytest includes the check that attn_translate/ is what the notebooks export.
+test: install
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy
+	OMP_NUM_THREADS=1 .venv/bin/nbdev_test
+	OMP_NUM_THREADS=1 .venv/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal

@@ -1,0 +1,58 @@
+import os
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import settings
+from PIL import Image
+from support import TINY
+
+from attn_translate import extractors, train
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _own_cache(tmp_path_factory):
+    os.environ["ATTN_TRANSLATE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["OMP_WAIT_POLICY"] = "passive"  # child processes share the cores with other tests
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    "Four folders of noise; A is reddish and B bluish."
+    random = np.random.default_rng(0)
+    for split, count in ("trainA", 6), ("trainB", 7), ("testA", 4), ("testB", 5):
+        (folder := tmp_path / "pets" / split).mkdir(parents=True)
+        for i in range(count):
+            pixels = random.integers(0, 100, (24, 30, 3), dtype=np.uint8)
+            pixels[..., 0 if split.endswith("A") else 2] += 150
+            Image.fromarray(pixels).save(folder / f"{i}.png")
+    return tmp_path / "pets"
+
+
+@pytest.fixture(scope="session")
+def tiny_run(tmp_path_factory):
+    "A finished run on shapes, which no test may change."
+
+    return train(**TINY | {"blocks": 6}, steps=3, run_dir=tmp_path_factory.mktemp("run"))
+
+
+@pytest.fixture
+def mean_colour(monkeypatch):
+    "Puts an image's mean colour in the place of an extractor; gives the sizes of the batches that it sees."
+    seen = []
+
+    def features(images):
+        seen.append(len(images))
+        return images.float().mean((2, 3))
+
+    monkeypatch.setitem(extractors.LOADERS, "inception-imagenet", (lambda _: (torch.nn.Identity(), features), ""))
+    return seen

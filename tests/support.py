@@ -1,0 +1,45 @@
+"What several test files share."
+
+import sys
+from pathlib import Path
+
+import safetensors.torch
+import torch
+
+ROOT = Path(__file__).parents[1]
+TINY = {
+    "preset": "demo",
+    "image_size": 16,
+    "width": 4,
+    "blocks": 1,
+    "disc_width": 4,
+    "disc_layers": 1,
+    "pool_size": 3,
+    "device": "cpu",
+}
+COMMAND = [sys.executable, "-m", "attn_translate"]
+
+
+def flags(**values):
+    return [f"--{name.replace('_', '-')}={value}" for name, value in values.items()]
+
+
+def noise(*shape, seed=0, dtype=torch.float32):
+    return torch.rand(shape, generator=torch.Generator().manual_seed(seed), dtype=dtype) * 2 - 1
+
+
+def weights(run):
+    return safetensors.torch.load_file(Path(run) / "weights.safetensors")
+
+
+def losses(run):
+    return [{name: value for name, value in line.items() if name != "seconds"} for line in run.log]
+
+
+def assert_identical(first, second):
+    torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=0)
+    assert losses(first) == losses(second)
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}

@@ -1,0 +1,184 @@
+"FID, KID and the extractors, against other libraries. The networks have random weights, so nothing is downloaded."
+
+import numpy as np
+import pytest
+import safetensors.torch
+import scipy.linalg
+import timm
+import torch
+import torch_fidelity
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+from support import TINY, noise
+from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
+from torch_fidelity.metric_kid import kid_features_to_metric
+
+from attn_translate import UserError, evaluate, extractors, load, score, train
+from attn_translate.collection import Folder
+from attn_translate.config import Scoring
+from attn_translate.features import Features
+from attn_translate.images import to_bytes
+from attn_translate.metrics import fid, kid
+
+CPU = torch.device("cpu")
+
+
+def frechet(x, y):
+    "The trace of the matrix root is the sum of the singular values of the centred sets' product."
+    a, b = ((rows - rows.mean(0)) / np.sqrt(len(rows) - 1) for rows in (x, y))
+    return ((x.mean(0) - y.mean(0)) ** 2).sum() + (a**2).sum() + (b**2).sum() - 2 * scipy.linalg.svdvals(a @ b.T).sum()
+
+
+@given(st.sampled_from([2, 7, 60, 1100]), st.sampled_from([2, 9, 50]), st.sampled_from([1, 16, 300]))
+def test_distances_at_any_count(tmp_path_factory, n, m, width):
+    folder, x, y = tmp_path_factory.mktemp("features"), noise(n, width), 0.3 + 2 * noise(m, width, seed=1)
+    first, second = Features.write([x], folder / "x"), Features.write([y], folder / "y")
+    assert fid(first, second) == pytest.approx(frechet(x.double().numpy(), y.double().numpy()), rel=1e-5)
+    theirs = kid_features_to_metric(x.double(), y.double(), kid_subset_size=min(n, m), verbose=False)
+    assert kid(first, second) == kid(first, second) == pytest.approx(theirs["kernel_inception_distance_mean"], rel=1e-9)
+    assert fid(first, first) == pytest.approx(0, abs=1e-4)
+
+
+def livened(network):
+    "Random weights under which the features still depend on the image."
+    for module in network.modules():
+        if isinstance(module, torch.nn.Conv2d):
+            torch.nn.init.kaiming_normal_(module.weight)
+        elif isinstance(module, torch.nn.BatchNorm2d):
+            module.running_mean.normal_(0, 0.1)
+            module.running_var.uniform_(0.8, 1.2)
+    return network.eval()
+
+
+def test_the_standard_inception_path_is_torch_fidelitys(tmp_path, monkeypatch):
+    torch.manual_seed(0)
+    with monkeypatch.context() as patch:
+        patch.setattr(FeatureExtractorInceptionV3, "load_state_dict", lambda *_: None)
+        torch.save({}, weights := tmp_path / "inception.pth")
+        torch.save(livened(FeatureExtractorInceptionV3("", ["2048"], weights)).state_dict(), weights)
+    for name, brightest in ("a", 120), ("b", 255):
+        (tmp_path / name).mkdir()
+        for i in range(4):
+            Image.fromarray(np.random.default_rng(i).integers(0, brightest - 20 * i, (40, 40, 3), np.uint8)).save(
+                tmp_path / name / f"{i}.png"
+            )
+    ours = score(
+        tmp_path / "a", tmp_path / "b", extractor_weights=weights, image_size=40, precision="fp32", device="cpu"
+    )
+    theirs = FeatureExtractorInceptionV3("", ["2048"], weights)
+    x, y = (
+        torch_fidelity.utils.get_featuresdict_from_dataset(
+            torch_fidelity.utils.prepare_input_from_descriptor({"input": str(tmp_path / name)}, verbose=False),
+            theirs,
+            4,
+            False,
+            True,
+            False,
+        )["2048"].double()
+        for name in "ab"
+    )
+    assert ours["fid"] == pytest.approx(frechet(x.numpy(), y.numpy()), rel=1e-4)
+    assert ours["kid"] == pytest.approx(
+        kid_features_to_metric(x, y, kid_subset_size=4, verbose=False)["kernel_inception_distance_mean"], rel=1e-3
+    )
+    assert (ours["extractor"], ours["image_size"], ours["images"], ours["reference_images"]) == ("inception", 40, 4, 4)
+
+
+def test_the_imagenet_inception_is_torchvisions_fed_as_pytorch_fid_feeds(tmp_path, monkeypatch):
+    import torchvision
+    from pytorch_fid import inception
+
+    torch.manual_seed(0)
+    network = livened(torchvision.models.inception_v3(init_weights=False))
+    safetensors.torch.save_file(
+        {k: v for k, v in network.state_dict().items() if "Aux" not in k}, path := tmp_path / "model.safetensors"
+    )
+    monkeypatch.setattr(inception, "_inception_v3", lambda **_: network)
+    assert timm.models.get_pretrained_cfg("inception_v3.tv_in1k").mean == (0.5, 0.5, 0.5)  # pytorch-fid's own scaling
+    images = to_bytes(noise(2, 3, 40, 40))
+    theirs = inception.InceptionV3(use_fid_inception=False).eval()(images / 255)[0].flatten(1)
+    for precision, error in ("fp32", 1e-4), ("bf16", 0.03):
+        ours = extractors.Extractor(
+            "inception-imagenet", Scoring(extractor_weights=str(path), precision=precision), CPU
+        )(images)
+        assert (ours - theirs).norm() < error * theirs.norm()
+
+
+def test_dinov2_is_fed_as_its_processor_feeds(tmp_path):
+    from transformers import BitImageProcessor, Dinov2Config, Dinov2Model
+
+    torch.manual_seed(0)
+    network = Dinov2Model(
+        Dinov2Config(hidden_size=32, num_hidden_layers=1, num_attention_heads=2, initializer_range=0.3)
+    ).eval()
+    network.save_pretrained(tmp_path)
+    image = Image.radial_gradient("L").convert("RGB").resize((64, 64))
+    processor = BitImageProcessor(
+        size={"shortest_edge": 224}, image_mean=[0.485, 0.456, 0.406], image_std=[0.229, 0.224, 0.225]
+    )
+    theirs = network(**processor(image, return_tensors="pt")).last_hidden_state[:, 0]
+    ours = extractors.Extractor("dinov2", Scoring(extractor_weights=str(tmp_path), precision="fp32"), CPU)(
+        torch.tensor(np.array(image)).permute(2, 0, 1)[None]
+    )
+    assert (ours - theirs).norm() < 0.02 * theirs.norm()
+
+
+@pytest.mark.parametrize("name", extractors.LOADERS)
+def test_weights_that_do_not_load_are_an_error(tmp_path, name):
+    (tmp_path / "weights.pth").write_text("not weights")
+    with pytest.raises(UserError, match=f"{name} can't be loaded.*extractor_weights, or choose another"):
+        extractors.Extractor(name, Scoring(extractor_weights=str(tmp_path / "weights.pth")), CPU)
+
+
+@pytest.mark.parametrize(("protocol", "parts"), [("test", ["test"]), ("all", ["test", "train"])])
+def test_which_images_meet_which(dataset, tmp_path, mean_colour, protocol, parts):
+    run = train(**TINY, dataset=dataset, steps=2, run_dir=tmp_path / "run")
+    for found in evaluate(run, protocol=protocol):
+        inputs, real = (
+            torch.cat([batch for part in parts for batch in Folder(dataset / f"{part}{side}").batches(16)])
+            for side in found["direction"][::3]
+        )
+        results = load(run, "cpu").translate(inputs, found["direction"])
+        inputs, real, results = (to_bytes(images).double().mean((2, 3)).numpy() for images in (inputs, real, results))
+        assert (found["protocol"], found["images"], found["reference_images"]) == (protocol, len(inputs), len(real))
+        assert found["fid"] == pytest.approx(frechet(results, real), rel=1e-3)
+        assert found["untranslated"]["fid"] == pytest.approx(frechet(inputs, real), rel=1e-4)
+        assert (found["untranslated"]["source_share"], found["real"]["source_share"]) == (1, 0)
+        assert found in run.scores
+
+
+def test_real_features_are_cached_by_content(dataset, mean_colour):
+    first = score(dataset / "testA", dataset / "testB", extractor="inception-imagenet", image_size=20)
+    mean_colour.clear()
+    assert (
+        score(
+            (dataset / "testA").rename(dataset / "moved"),
+            dataset / "testB",
+            extractor="inception-imagenet",
+            image_size=20,
+        )
+        == first
+    )
+    assert not mean_colour
+    Image.new("RGB", (20, 20)).save(dataset / "moved" / "0.png")
+    assert (
+        score(dataset / "moved", dataset / "testB", extractor="inception-imagenet", image_size=20)["fid"]
+        != first["fid"]
+    )
+    assert sum(mean_colour) == 4
+
+
+def test_the_error_against_a_partner(dataset, tmp_path, mean_colour):
+    for side, grey in ("A", 10), ("B", 40):
+        for path in (dataset / f"test{side}").iterdir():
+            path.unlink()
+        for i in range(3):
+            Image.new("RGB", (16, 16), (grey + 50 * i,) * 3).save(dataset / f"test{side}" / f"{i}_{side}.png")
+    run = train(**TINY, dataset=dataset, steps=1, run_dir=tmp_path / "run")
+    found, model = evaluate(run)[0], load(run, "cpu")
+    results = [np.asarray(model.translate(dataset / "testA" / f"{i}_A.png", precision="fp32"), float) for i in range(3)]
+    assert found["untranslated"]["partner_error"] == pytest.approx(30, abs=1e-3)
+    assert found["partner_error"] == pytest.approx(
+        np.mean([abs(result - 40 - 50 * i) for i, result in enumerate(results)]), abs=0.1
+    )

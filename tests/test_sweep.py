@@ -1,0 +1,62 @@
+"A tiny sweep, from the notebook to the figures."
+
+import json
+import shutil
+
+import papermill
+import pytest
+from PIL import Image
+from support import ROOT, TINY, contents
+
+from attn_translate import UserError, evaluate, train
+from attn_translate.report import report
+from attn_translate.study import plan, split_options
+
+
+def planned(**values):
+    return plan(*split_options(TINY | {"steps": 2, "seeds": 3, "methods": "cyclegan,attention"} | values))
+
+
+def test_a_sweep_end_to_end(tmp_path):
+    outputs = tmp_path / "outputs"
+    (blocked := outputs / "runs/shapes/demo/cyclegan/seed4").mkdir(parents=True)
+    (blocked / "notes.txt").touch()
+    parameters = TINY | {"steps": 2, "seeds": "[3,4]", "methods": "cyclegan", "outputs": str(outputs), "workers": 2}
+    with pytest.raises(papermill.PapermillExecutionError, match=r"cyclegan seed 4: .*holds other files"):
+        papermill.execute_notebook(ROOT / "nbs/reproduce.ipynb", tmp_path / "out.ipynb", parameters)
+
+    assert {path.name for path in blocked.with_name("seed3").glob("*.ipynb")} == {"train.ipynb", "evaluate.ipynb"}
+    stored = (outputs / "results/shapes/demo/cyclegan/seed3.json").read_text()
+    assert json.loads(stored)["settings"]["seed"] == 3 and str(tmp_path) not in stored
+    made = contents(outputs / "tables") | contents(outputs / "figures")
+    wanted = {f"figure-{n}.png" for n in range(1, 7)} | {
+        f"table-{n}.{kind}" for n in (1, 2, 3) for kind in ("md", "csv", "tex")
+    }
+    assert wanted <= {path.name for path in made}
+
+    for name in "runs", "tables", "figures":
+        shutil.rmtree(outputs / name)
+    report(preset="demo", outputs=outputs)
+    assert contents(outputs / "tables") | contents(outputs / "figures") == made
+    assert [job.done for job in planned(outputs=outputs)] == [True, False]
+    with pytest.raises(UserError, match="steps was 2 and is now 5"):
+        planned(outputs=outputs, steps=5)
+
+
+def test_a_result_from_other_data_is_never_reused(dataset, tmp_path, mean_colour):
+    values = {"datasets": str(dataset), "outputs": tmp_path / "outputs"}
+    for job in planned(**values):
+        train(**job.train)
+        evaluate(**job.evaluate)
+    assert all(job.done for job in planned(**values))
+    assert not any(job.done for job in planned(**values, protocol="all"))
+    assert all(path.stat().st_size for path in report(preset="demo", outputs=values["outputs"]).figures.values())
+    Image.new("RGB", (20, 20)).save(dataset / "testA" / "0.png")
+    with pytest.raises(UserError, match="test was"):
+        planned(**values)
+
+
+def test_a_dry_run_writes_and_downloads_nothing(tmp_path):
+    jobs = plan(*split_options({"preset": "paper", "dry_run": "true", "outputs": tmp_path, "data_dir": tmp_path}))
+    assert len(jobs) == 3 * (8 + 3 * 2) and jobs[0].steps_left == 200 * 1334
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,146 @@
+"The tuned path against the plain one."
+
+import os
+import subprocess
+from functools import cache
+from importlib import import_module
+
+import pytest
+import torch
+from support import COMMAND, TINY, flags, noise
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves
+
+from attn_translate import compiling, train
+from attn_translate.batches import training_batches
+from attn_translate.config import METHODS, resolve
+from attn_translate.datasets import shapes
+from attn_translate.networks import Networks
+from attn_translate.runs import Run
+from attn_translate.step import Trainer, generator_share
+
+SIZES = TINY | {"blocks": 4, "width": 8, "disc_width": 8, "disc_layers": 2, "image_size": 32, "steps": 10}
+
+
+@cache
+def warmed(blocks):
+    "Gradients at the very first weights swing with any rounding, so the paths are compared a little later."
+    settings = resolve(**SIZES | {"blocks": blocks, "steps": 100}, tuned=False, lr=2e-3)
+    trainer = Trainer(Networks(settings).initialise(0), settings)
+    for step, (x, y) in enumerate(training_batches(shapes(), settings, range(60), trainer.device)):
+        trainer.step(x, y, step)
+    return trainer.networks.state_dict()
+
+
+def one_step(**values):
+    settings = resolve(**SIZES | values)
+    networks = Networks(settings)
+    networks.load_state_dict(warmed(settings.blocks))
+    trainer = Trainer(networks.to(settings.device), settings)
+    losses = trainer.gradients(*next(training_batches(shapes(), settings, range(60, 61), trainer.device)), 0)
+    gradients = {name: p.grad.cpu() for name, p in networks.named_parameters() if name.endswith("weight")}
+    return {name: loss.item() for name, loss in losses.items()}, gradients
+
+
+def assert_agree(tuned, plain, bf16=False):
+    assert tuned[0] == pytest.approx(plain[0], rel=0.03 if bf16 else 1e-3, abs=0.04 if bf16 else 1e-6)
+    for name, gradient in plain[1].items():
+        assert (tuned[1][name] - gradient).norm() < (0.3 if bf16 else 0.01) * gradient.norm(), name
+
+
+@pytest.mark.parametrize(
+    "values", [*({"method": method} for method in METHODS), {"batch_size": 3}, {"attention_gradient": "full"}], ids=str
+)
+def test_tuned_fp32_is_the_plain_step(values):
+    assert_agree(one_step(precision="fp32", **values), one_step(tuned=False, **values))
+
+
+def test_bf16_is_close_to_the_plain_step():
+    assert_agree(one_step(precision="bf16"), one_step(tuned=False), bf16=True)
+
+
+def test_tuned_updates_are_plain_adam(dataset, tmp_path):
+    tuned, plain = (
+        train(**TINY, dataset=dataset, steps=4, log_every=1, lr=1e-4, run_dir=tmp_path / str(i), **how)
+        for i, how in enumerate([{"precision": "fp32"}, {"tuned": False}])
+    )
+    assert tuned.log[-1] | {"seconds": 0} == pytest.approx(plain.log[-1] | {"seconds": 0}, rel=0.01)
+
+
+def test_two_lanes_give_the_bits_of_one():
+    before, found = torch.get_num_threads(), []
+    for threads in 1, 2:
+        torch.set_num_threads(threads)
+        found.append(one_step())
+    torch.set_num_threads(before)
+    torch.testing.assert_close(*found, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("values", [{}, {"attention_gradient": "full", "method": "attention-4-blocks"}], ids=str)
+def test_the_recorded_graph_serves_the_other_cycle(values):
+    settings = resolve(**SIZES | values, compile="off", precision="fp32")
+    networks, x = Trainer(Networks(settings).initialise(0), settings).working.networks, noise(1, 3, 32, 32)
+    graph, shape = compiling.record(
+        lambda cycle, real: generator_share(cycle, real, settings), networks.cycle("AtoB"), x
+    )
+    with torch.no_grad():
+        replayed = shape.unflatten(graph(*compiling._tensors(networks.cycle("BtoA")).values(), -x))
+    torch.testing.assert_close(replayed, generator_share(networks.cycle("BtoA"), -x, settings))
+
+
+@pytest.mark.filterwarnings("ignore:Training goes on uncompiled")
+def test_compiled_is_close_to_the_plain_step():
+    assert_agree(one_step(blocks=1, compile="on", precision="bf16"), one_step(blocks=1, tuned=False), bf16=True)
+
+
+def test_a_missing_compiler_does_not_stop_a_run(dataset, tmp_path):
+    environment = os.environ | {"CXX": str(tmp_path / "none"), "TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "cache")}
+    command = [*COMMAND, "train", *flags(**TINY, dataset=dataset, steps=2, compile="on", run_dir=tmp_path / "run")]
+    assert "goes on uncompiled" in subprocess.run(command, env=environment, capture_output=True, text=True).stderr
+    assert Run(tmp_path / "run").finished and not Run(tmp_path / "run").config["hardware"]["compiled"]
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_the_step_never_touches_the_host(method, monkeypatch):
+    "A meta tensor has no values, so any synchronisation raises."
+    updates = []
+    monkeypatch.setattr(import_module("torch.optim.adam"), "_device_dtype_check_for_fused", lambda *_, **__: None)
+    monkeypatch.setattr(torch, "_fused_adam_", lambda *tensors, **_: updates.append(tensors))
+
+    class OnlyMeta(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            assert all(t.is_meta for t in tree_leaves((args, result)) if isinstance(t, torch.Tensor)), function
+            return result
+
+    settings = resolve(**TINY | {"blocks": 4, "pool_size": 1}, method=method, precision="bf16")
+    trainer, x = Trainer(Networks(settings).to("meta"), settings), torch.empty(1, 3, 16, 16, device="meta")
+    with OnlyMeta():
+        losses = trainer.step(x, x, 5)
+    assert len(updates) == 2 and all(tensor.is_meta for tensor in tree_leaves((updates, losses)))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("values", [{}, {"cuda_graphs": True}, {"compile": "on", "cuda_graphs": True}], ids=str)
+def test_the_gpu_step_is_close_to_the_plain_one(values):
+    assert_agree(one_step(device="cuda", **values), one_step(tuned=False), bf16=True)
+
+
+@pytest.mark.gpu
+def test_cuda_graphs_follow_the_weights(dataset, tmp_path):
+    shared = TINY | {"device": "cuda", "dataset": dataset, "steps": 6, "log_every": 2, "precision": "fp32", "lr": 1e-4}
+    eager, replayed = (train(**shared, cuda_graphs=on, run_dir=tmp_path / str(on)) for on in (False, True))
+    assert replayed.log[-1] | {"seconds": 0} == pytest.approx(eager.log[-1] | {"seconds": 0}, rel=0.05)
+
+
+@pytest.mark.gpu
+def test_the_gpu_step_never_waits():
+    settings = resolve(**SIZES)
+    trainer, x = Trainer(Networks(settings).initialise(0).cuda(), settings), noise(1, 3, 32, 32).cuda()
+    trainer.step(x, x, 0)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        losses = trainer.step(x, x, 5)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert all(loss.isfinite() for loss in losses.values())
