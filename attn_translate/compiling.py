@@ -4,6 +4,7 @@
 __all__ = ['worth_compiling', 'record', 'compile_pass', 'capture']
 
 # %% ../nbs/lib/11_compiling.ipynb #6bb42c66
+import logging
 import warnings
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -68,6 +69,7 @@ def compile_pass(
         weights = [tensor.detach() for tensor in _tensors(cycle).values()]
         return lambda *images: shape.unflatten(compiled(*weights, *images))
 
+    logging.getLogger("torch.utils.cpp_extension").setLevel(logging.ERROR)  # it warns of having no CUDA
     graph, shape = record(function, cycles[0], *images)
     inputs = [*(tensor.detach() for tensor in _tensors(cycles[0]).values()), *images]
     options = {"cpp.threads": threads, "cpp_wrapper": images[0].is_cpu}  # a C++ caller lets go of Python's lock

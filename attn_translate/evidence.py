@@ -90,6 +90,14 @@ class Evidence:
                 "nbs/reproduce.ipynb first."
             )
         check_comparable(self.results, self.folder)
+        if (
+            len({score.get("weights") for result in self.results for score in options.scores(result).values()} - {None})
+            > 1
+        ):
+            raise UserError(
+                f"The results in {self.folder} were scored with different weights of one extractor; score them all "
+                "with the same."
+            )
         expected = ["shapes"] if options.preset == "demo" else [name for name in DOMAINS if name != "shapes"]
         self.datasets = list(dict.fromkeys([*expected, *(result["dataset"] for result in self.results)]))
         self.stored = [name for name in self.datasets if any(result["dataset"] == name for result in self.results)]

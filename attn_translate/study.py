@@ -13,10 +13,10 @@ import pandas as pd
 import torch
 from pydantic import Field
 
-from .config import METHODS, ExtractorName, Protocol, Settings, resolve
+from .config import METHODS, ExtractorName, Protocol, Scoring, Settings, resolve
 from .datasets import Dataset, locate, open_dataset
 from .download import ARCHIVES, LARGER_DOMAIN
-from .extractors import default_extractor
+from .extractors import Extractor, default_extractor
 from .files import absolute, project_root, read_json
 from .hardware import choose_device, running_on
 from .options import Options, Several, UserError
@@ -67,6 +67,11 @@ class Study(Reporting):
     slurm_cpus: int = Field(4, ge=1)
     slurm_gpus: int = Field(1, ge=0)
 
+    def load_extractor(self) -> Extractor:
+        "The extractor that will score the real datasets."
+        options = Scoring.parse({"extractor_weights": self.extractor_weights})
+        return Extractor(self.extractor or default_extractor(self.preset), options, torch.device("cpu"))
+
 
 def split_options(values: dict[str, Any]) -> tuple[Study, dict[str, Any]]:
     "The options of a study, and the settings that all its runs share."
@@ -99,7 +104,7 @@ def _methods(study: Study, dataset: str) -> list[str]:
     )
 
 
-def _job(study: Study, settings: Settings, shared: dict[str, Any], dataset: Dataset | None) -> Job:
+def _job(study: Study, settings: Settings, shared: dict[str, Any], dataset: Dataset | None, weights: str | None) -> Job:
     name, results_dir = dataset.name if dataset else settings.dataset, study.folder / "results"
     run, label = Run(default_run_dir(name, settings, study.folder)), f"{name} {settings.method} seed {settings.seed}"
     if dataset is None:  # a dry run downloads nothing
@@ -111,7 +116,10 @@ def _job(study: Study, settings: Settings, shared: dict[str, Any], dataset: Data
         result_path(results_dir, identity(settings, dataset)),
     )
     stored = read_json(path) if path.exists() else None
-    done = bool(stored and len(study.scores(stored)) == 2 and (stored["sheets"] or not sheets))
+    scores = (
+        [score for score in study.scores(stored).values() if weights in (None, score.get("weights"))] if stored else []
+    )
+    done = bool(stored and len(scores) == 2 and (stored["sheets"] or not sheets))
     if not done and run.config_file.exists():
         check_same_run(run, settings, dataset)
     where = {"run_dir": str(run.path), "dataset": settings.dataset}
@@ -148,7 +156,10 @@ def plan(study: Study, shared: dict[str, Any]) -> list[Job]:
         check_comparable(
             [each for each in stored if each["dataset"] == dataset.name] + planned, study.folder / "results"
         )
-    return [_job(study, settings, shared, datasets.get(name)) for name, runs in wanted.items() for settings in runs]
+    weights = study.load_extractor().identity["weights"] if study.extractor_weights else None
+    return [
+        _job(study, settings, shared, datasets.get(name), weights) for name, runs in wanted.items() for settings in runs
+    ]
 
 # %% ../nbs/lib/41_study.ipynb #c5455c8e
 def slots(study: Study, jobs: list[Job]) -> list[dict[str, Any]]:

@@ -13,10 +13,7 @@ from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from .config import Scoring
-from .extractors import Extractor, default_extractor
 from .files import project_root
-from .hardware import choose_device
 from .options import UserError
 from .runs import Run
 from .study import Job, Study
@@ -129,11 +126,7 @@ def sweep(study: Study, jobs: list[Job], workers: list[dict[str, Any]]) -> list[
     if not waiting:
         return []
     if study.extractor or any(job.settings.dataset != "shapes" for job in waiting):
-        Extractor(
-            study.extractor or default_extractor(study.preset),
-            Scoring.parse({"extractor_weights": study.extractor_weights}),
-            choose_device("cpu"),
-        )
+        study.load_extractor()
     for number, (job, failure) in enumerate(
         _on_slurm(waiting, study) if study.slurm_partition else _locally(waiting, workers), 1
     ):

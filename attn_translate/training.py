@@ -11,6 +11,7 @@ from typing import Any
 
 from .checkpoints import Saved, Tally, read_state, restore_state
 from .collection import check
+from .compiling import worth_compiling
 from .config import Settings, differences, resolve
 from .datasets import Dataset, open_dataset
 from .files import absolute, write_json
@@ -126,6 +127,8 @@ def train(**values: Any) -> Run:
         if team.by_leader(dataset.fingerprint) != dataset.fingerprint():
             raise UserError(f"Process {team.rank} has other training images than process 0; give all the same copy.")
         if (start := team.by_leader(lambda: claim(run, settings, dataset, held))) is not None:
+            if team.leads and worth_compiling(settings, device):
+                print("Compiling the step, which takes a few minutes the first time.", file=sys.stderr)
             trainer = Trainer((Networks(settings) if isinstance(start, Saved) else start).to(device), settings, team)
             tally = restore_state(start, trainer) if isinstance(start, Saved) else Tally()
             del start
