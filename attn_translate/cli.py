@@ -5,6 +5,7 @@ __all__ = ['parser', 'main']
 
 # %% ../nbs/lib/50_cli.ipynb #8f7e2329
 import argparse
+import gc
 import json
 import os
 import sys
@@ -39,10 +40,13 @@ def _score(first: str, second: str, **values: Any) -> None:
 def _translate(model: str, source: str, target: str, **values: Any) -> None:
     machine = Machine.parse({name: values.pop(name, None) for name in Machine.model_fields})
     FileTranslation.parse(values)
+    gc.disable()  # searching torch's modules for garbage, now and at exit, takes longer than one image
     from attn_translate.hardware import running_on
     from attn_translate.models import load
     from attn_translate.translation import translate_files
 
+    gc.freeze()
+    gc.enable()
     with running_on(machine) as device:
         written, failed = translate_files(load(model, str(device)), source, target, **values)
     print(f"Wrote {written[0] if len(written) == 1 else f'{len(written)} files in {target}'}.", file=sys.stderr)

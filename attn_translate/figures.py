@@ -147,13 +147,23 @@ def failures_figure(evidence: Evidence) -> Figure:
     return _chosen(evidence, evidence.foreground, ["cyclegan", "attention"], amplified_most, caption)
 
 # %% ../nbs/lib/47_figures.ipynb #1b5c722a
+def _example(evidence: Evidence) -> tuple[Pictures | None, str]:
+    task = Task(evidence.ablated, "AtoB")
+    found = pictures(evidence, task).get("attention")
+    return (
+        found,
+        f"the first test image of {task} ({f'seed {found.seed}' if found else 'missing'}, preset "
+        f"{evidence.options.preset})",
+    )
+
+
 @house_style()
 def layers_figure(evidence: Evidence) -> Figure:
     "Figure 2."
-    task = Task(evidence.ablated, "AtoB")
-    caption = f"Figure 2. Attention at each stage of the generator, for the first test image of {task}"
-    if not (found := pictures(evidence, task).get("attention")):
-        return captioned((7.4, 0.5), f"{caption}: missing.")
+    found, example = _example(evidence)
+    caption = f"Figure 2. Attention at each stage of the generator, for {example}."
+    if not found:
+        return captioned((7.4, 0.5), caption)
     layers = {name.removeprefix("layer "): row[0] for name, row in found.tiles.items() if name.startswith("layer ")}
     tiles, used = (
         {"input": found.tiles["input"][0], **layers, "translation": found.tiles["translation"][0]},
@@ -162,8 +172,7 @@ def layers_figure(evidence: Evidence) -> Figure:
     lines = -(-len(tiles) // 6)
     figure = captioned(
         (7.4, 1.4 * lines),
-        f"{caption}, seed {found.seed}, preset {evidence.options.preset}. Each map runs from blue at zero to yellow "
-        "at its own peak. The loss uses the one in bold.",
+        f"{caption} Each map runs from blue at zero to yellow at its own peak. The loss uses the one in bold.",
     )
     for axes, name in zip(figure.subplots(lines, 6).flat, [*tiles, *[""] * 6], strict=False):
         show(axes, tiles.get(name))
@@ -174,15 +183,14 @@ def layers_figure(evidence: Evidence) -> Figure:
 @house_style()
 def system_figure(evidence: Evidence) -> Figure:
     "Figure 3."
-    task = Task(evidence.ablated, "AtoB")
-    caption = f"Figure 3. One cycle, around the first test image of {task}"
-    if not (found := pictures(evidence, task).get("attention")):
-        return captioned((7.4, 0.5), f"{caption}: missing.")
+    found, example = _example(evidence)
     figure = captioned(
-        (7.4, 4.2),
-        f"{caption}, seed {found.seed}, preset {evidence.options.preset}. Each map is a generator's last block, "
-        "weighted by the gradient of its judge's score.",
+        (7.4, 4.2 if found else 0.5),
+        f"Figure 3. One cycle, around {example}. Each map is a generator's last block, weighted by the gradient of "
+        "its judge's score.",
     )
+    if not found:
+        return figure
     axes = figure.subplots()
     axes.set(xlim=(-1.3, 11.3), ylim=(-4.75, 2.35), aspect="equal")
     axes.set_axis_off()

@@ -14,9 +14,8 @@ from matplotlib.figure import Figure
 from . import figures
 from .config import METHODS
 from .documents import Table
-from .evidence import WITHOUT_FOREGROUND, Evidence, tasks
-from .plots import TERMS, house_style, long_log, save_figure
-from .study import Reporting
+from .evidence import WITHOUT_FOREGROUND, Evidence, Reporting, tasks
+from .plots import TERMS, draw_term, house_style, long_log, save_figure
 from .tables import MEASURES, all_tables
 from .verdicts import verdicts
 
@@ -39,24 +38,11 @@ def training_curves(evidence: Evidence) -> Figure:
             for result in evidence.runs(dataset, method).values()
         ]
         for axes, term in zip(row, TERMS, strict=True):
-            if logs and len(
-                part := pd.concat(logs, ignore_index=True).query("term == @term", local_dict={"term": term})
-            ):
-                legend = axes is figure.axes[0]
-                sns.lineplot(
-                    part,
-                    x="step",
-                    y="loss",
-                    hue="method",
-                    style="method",
-                    hue_order=methods,
-                    style_order=methods,
-                    markers=part["step"].nunique() < 10,
-                    errorbar=("pi", 100),
-                    legend=legend,
-                    ax=axes,
+            if logs:
+                draw_term(
+                    axes, pd.concat(logs, ignore_index=True), term, "method", methods, legend=axes is figure.axes[0]
                 )
-            axes.set(title=term, ylabel=dataset if axes is row[0] else "", ylim=(0, None))
+        row[0].set_ylabel(dataset)
     return figure
 
 
@@ -96,7 +82,9 @@ def seed_plot(evidence: Evidence) -> Figure:
             if score
             else "missing"
         )
-        axes.set(title=str(task), xlabel=f"{MEASURES[measure][0]} ({how})", ylabel="", ylim=(len(methods) - 0.5, -0.5))
+        axes.set(title=str(task), ylabel="", ylim=(len(methods) - 0.5, -0.5))
+        axes.set_xlabel(f"{MEASURES[measure][0]} ({how})", fontsize=7)
+        axes.locator_params(axis="x", nbins=4)
         axes.set_yticks(range(len(methods)), methods)
     return figure
 

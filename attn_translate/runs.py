@@ -16,7 +16,6 @@ from typing import Any
 
 import safetensors
 import safetensors.torch
-import torch
 from filelock import FileLock, Timeout
 from torch import Tensor
 
@@ -66,9 +65,8 @@ def stored_settings(record: Mapping[str, Any]) -> Settings:
 def read_networks(path: Path) -> tuple[Networks, Settings]:
     "The networks in a weights file, and the settings that made them."
     settings = stored_settings(read_note(path)["settings"])
-    with torch.device("meta"):  # drawing first weights would take longer than reading these
-        networks = Networks(settings)
-    networks.load_state_dict(safetensors.torch.load_file(path), assign=True)
+    networks = Networks(settings)
+    networks.load_state_dict(safetensors.torch.load_file(path))
     return networks, settings
 
 # %% ../nbs/lib/22_runs.ipynb #44fbb960

@@ -116,8 +116,8 @@ def verdicts(evidence: Evidence) -> Table:
     ]
     notes = [
         "A verdict is about the method attention as run here, at this scale, and not about the paper's own runs.",
-        "For counts the 95% intervals that favour the claim, and Against those that oppose it after a Bonferroni "
-        "correction for the claim's comparisons. Supported needs all for, and contradicted one against.",
+        "The column For counts the 95% intervals that favour the claim, and Against those that oppose it after a "
+        "Bonferroni correction for the claim's comparisons. Supported needs all for, and contradicted one against.",
         "Claim 3 compares the source left and the noise damage. Claim 4 compares FID, or the coat left where there "
         "are masks. Claim 6 holds the share of amplified failures against 5% of the test images.",
         *(how_scored(evidence, dataset) for dataset in evidence.stored),

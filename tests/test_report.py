@@ -11,10 +11,9 @@ from hypothesis import strategies as st
 
 from attn_translate import UserError
 from attn_translate.config import resolve
-from attn_translate.evidence import Evidence, Sample
+from attn_translate.evidence import Evidence, Reporting, Sample
 from attn_translate.report import report
 from attn_translate.results import result_path
-from attn_translate.study import Reporting
 from attn_translate.tables import all_tables
 from attn_translate.verdicts import verdicts
 
