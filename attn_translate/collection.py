@@ -28,9 +28,9 @@ _In = TypeVar("_In")
 _Out = TypeVar("_Out")
 
 
-def ahead(work: Callable[[_In], _Out], items: Iterable[_In]) -> Iterator[_Out]:
+def ahead(work: Callable[[_In], _Out], items: Iterable[_In], threads: int = 0) -> Iterator[_Out]:
     "`map(work, items)`, with a few results prepared in threads before they are asked for."
-    threads = min(8, os.cpu_count() or 1)
+    threads = threads or min(8, os.cpu_count() or 1)
     pending: deque[Future[_Out]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for item in items:

@@ -73,6 +73,8 @@ def compile_pass(
     graph, shape = record(function, cycles[0], *images)
     inputs = [*(tensor.detach() for tensor in _tensors(cycles[0]).values()), *images]
     options = {"cpp.threads": threads, "cpp_wrapper": images[0].is_cpu}  # a C++ caller lets go of Python's lock
+    if images[0].is_contiguous():
+        options["layout_optimization"] = False  # the layout was chosen already
     try:
         compiled = standalone_compile(
             graph, list(inputs), dynamic_shapes="from_example_inputs", options={"config_patches": options}

@@ -15,15 +15,11 @@ from torch import Tensor
 
 from .compiling import capture, compile_pass, worth_compiling
 from .config import DIRECTIONS, Settings
+from .hardware import take_threads
 from .networks import Networks
 
 # %% ../nbs/lib/13_lanes.ipynb #ad63e770
 _Result = TypeVar("_Result")
-
-
-def _take(threads: int) -> None:
-    torch.get_num_threads()  # a thread's first call would otherwise put the process's number back
-    torch.set_num_threads(threads)
 
 
 class Lanes:
@@ -33,7 +29,7 @@ class Lanes:
         self.threads, self.pool = torch.get_num_threads(), None
         if settings.tuned and device.type == "cpu" and self.threads % 2 == 0:
             self.threads //= 2
-            self.pool = ThreadPoolExecutor(2, initializer=_take, initargs=(self.threads,))
+            self.pool = ThreadPoolExecutor(2, initializer=take_threads, initargs=(self.threads,))
 
     def __call__(self, function: Callable[..., _Result], *pairs: Sequence[Any]) -> list[_Result]:
         "`map(function, *pairs)`."

@@ -82,15 +82,16 @@ class MatrixConv(nn.Module):
 _Network = TypeVar("_Network", bound=nn.Module)
 
 
-def memory_layout(device: torch.device) -> torch.memory_format:
+def memory_layout(device: torch.device, trained_in: torch.dtype | None = None) -> torch.memory_format:
     "The order in memory that convolutions on `device` are fastest with."
-    return torch.contiguous_format if device.type == "mps" else torch.channels_last
+    slow_gradients = (device.type, trained_in) == ("cpu", torch.float32)  # of the weights, by half again
+    return torch.contiguous_format if device.type == "mps" or slow_gradients else torch.channels_last
 
 
-def tuned_copy(network: _Network, dtype: torch.dtype, products: bool = False) -> _Network:
+def tuned_copy(network: _Network, dtype: torch.dtype, training: bool = False, products: bool = False) -> _Network:
     "A faster `network` in `dtype`, whose parameters keep their names; `products` allows `MatrixConv`."
     device = next(network.parameters()).device
-    twin, layout = copy.deepcopy(network), memory_layout(device)
+    twin, layout = copy.deepcopy(network), memory_layout(device, dtype if training else None)
     for parameter in twin.parameters():
         parameter.data = parameter.data.to(
             dtype, memory_format=layout if parameter.ndim == 4 else torch.preserve_format

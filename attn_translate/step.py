@@ -70,7 +70,7 @@ class Trainer:
         self.networks, self.settings, self.team = networks, settings, team or Team()
         self.working = working = WorkingCopy(networks, settings)
         self.device, size = working.gradient.device, (3, settings.image_size, settings.image_size)
-        self.layout = memory_layout(self.device) if settings.tuned else torch.contiguous_format
+        self.layout = memory_layout(self.device, working.dtype) if settings.tuned else torch.contiguous_format
         real = self._laid_out(torch.zeros(settings.batch_size // self.team.size, *size, device=self.device))
         self.pools = {way: real.new_zeros(settings.pool_size, *size, dtype=working.dtype) for way in DIRECTIONS}
         self.lanes = lanes = Lanes(self.device, settings)

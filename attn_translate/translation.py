@@ -5,16 +5,16 @@ __all__ = ['output_names', 'plan_files', 'Outcome', 'translate_files']
 
 # %% ../nbs/lib/30_translation.ipynb #6c8f2591
 from collections import Counter
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from PIL import Image
+import torch
 from tqdm import tqdm
 
 from .collection import ahead
 from .config import FileTranslation
 from .files import PathLike, absolute
+from .hardware import keep_freed_memory, take_threads
 from .images import SUFFIXES, find_images, read_image, save_image, saved_here
 from .models import Model
 from .options import UserError
@@ -84,33 +84,38 @@ def translate_files(model: Model, source: PathLike, target: PathLike, **values: 
     direction = model.direction(options.direction)
     if options.attention:
         model.judge(direction)
-    plan, failed = plan_files(absolute(source), absolute(target), options), []
+    plan, cores = plan_files(absolute(source), absolute(target), options), torch.get_num_threads()
+    workers = min(4, cores, len(plan)) if options.scale == "model" else 1
+    if workers > 1:
+        keep_freed_memory()
 
-    def read(path: Path) -> Image.Image | None:
+    def translate_one(path: Path) -> Outcome:
+        take_threads(cores // workers)
         try:
-            return read_image(path)
+            image = read_image(path)
         except UserError as error:
-            failed.append(str(error))
-            return None
-
-    def results() -> Iterator[tuple[Image.Image, Path]]:
-        inputs = zip(plan, ahead(read, plan), strict=True)
-        for path, image in tqdm(inputs, total=len(plan), unit="image", delay=2, mininterval=1, disable=None):
-            if image is None:
-                continue
-            try:
-                yield model.translate(image, direction, scale=options.scale, precision=options.precision), plan[path][0]
-                if options.attention:
-                    yield model.attention(image, direction), plan[path][1]
-            except UserError as error:
-                failed.append(f"{path} ({error})")
-
-    def write(result: tuple[Image.Image, Path]) -> list[Path]:
+            return Outcome([], [str(error)])
         try:
-            save_image(*result)
+            save_image(
+                model.translate(image, direction, scale=options.scale, precision=options.precision), plan[path][0]
+            )
+            if options.attention:
+                save_image(model.attention(image, direction), plan[path][1])
         except (UserError, ValueError) as error:  # a format's size limit is a ValueError
-            failed.append(f"{result[1]} ({error})")
-            return []
-        return [result[1]]
+            return Outcome([], [f"{path} ({error})"])
+        return Outcome(plan[path], [])
 
-    return Outcome([path for paths in ahead(write, results()) for path in paths], sorted(failed))
+    try:
+        each = list(
+            tqdm(
+                ahead(translate_one, plan, workers) if workers > 1 else map(translate_one, plan),
+                total=len(plan),
+                unit="image",
+                delay=2,
+                mininterval=1,
+                disable=None,
+            )
+        )
+    finally:
+        take_threads(cores)
+    return Outcome([path for one in each for path in one.written], [reason for one in each for reason in one.failed])

@@ -57,7 +57,7 @@ class WorkingCopy:
             keep_freed_memory()
             torch.backends.cudnn.benchmark = True  # every step has the same sizes
             self.dtype = choose_dtype(device, settings.precision)
-            self.networks = tuned_copy(master, self.dtype, products=worth_compiling(settings, device))
+            self.networks = tuned_copy(master, self.dtype, training=True, products=worth_compiling(settings, device))
         self.weights = {name: master.get_parameter(name) for name, _ in self.networks.named_parameters()}
         sizes = [weight.numel() for weight in self.weights.values()]
         self.gradient = torch.zeros(sum(sizes), device=device)
