@@ -81,7 +81,7 @@ def _locally(jobs: list[Job], workers: list[dict[str, Any]]) -> Iterator[tuple[J
             pool.shutdown(wait=False, cancel_futures=True)
             for child in psutil.Process().children():
                 with suppress(psutil.Error):
-                    if "ipykernel_launcher" in child.cmdline():
+                    if any(word.startswith("ipykernel") for word in child.cmdline()):
                         child.terminate()
             raise
 
