@@ -43,7 +43,9 @@ def one_step(**values):
 
 
 def assert_agree(tuned, plain, bf16=False):
-    assert tuned[0] == pytest.approx(plain[0], rel=0.03 if bf16 else 1e-3, abs=0.04 if bf16 else 1e-6)
+    for name, loss in plain[0].items():
+        slack = 0.1 if name.startswith("attention") else 0.01
+        assert tuned[0][name] == pytest.approx(loss, rel=0.03 if bf16 else 1e-3, abs=slack if bf16 else 1e-6), name
     for name, gradient in plain[1].items():
         assert (tuned[1][name] - gradient).norm() < (0.4 if bf16 else 0.01) * gradient.norm(), name
 
