@@ -12,7 +12,7 @@ from pydantic import Field, field_validator, model_validator
 
 from .options import Options, UserError, suggest
 
-# %% ../nbs/lib/01_config.ipynb #f90dde4b
+# %% ../nbs/lib/01_config.ipynb #b887d152
 METHODS: dict[str, dict[str, Any]] = {
     "cyclegan": {"attention_weight": 0.0},
     "attention": {},
@@ -22,9 +22,11 @@ METHODS: dict[str, dict[str, Any]] = {
     "attention-one-way": {"attention_cycles": "first"},
     "attention-single-gen": {"attention_moves": "second"},
     "attention-4-blocks": {"attention_blocks": 4},
+    "masked": {"attention_weight": 0.0, "mask": True},
+    "attention-masked": {"mask": True},
 }
 
-# %% ../nbs/lib/01_config.ipynb #9a99b41f
+# %% ../nbs/lib/01_config.ipynb #fd6c702a
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": {
         "steps": 2000,
@@ -39,12 +41,16 @@ PRESETS: dict[str, dict[str, Any]] = {
         "checkpoint_every": 250,
     },
     "small": {
-        "steps": 8000,
+        "steps": 4000,
         "image_size": 64,
-        "width": 24,
+        "batch_size": 4,
+        "generator": "edit",
+        "width": 16,
         "blocks": 4,
-        "disc_width": 24,
-        "disc_layers": 2,
+        "discriminator": "features",
+        "disc_width": 16,
+        "cycle_weight": 1.0,
+        "identity_weight": 0.0,
         "log_every": 50,
         "checkpoint_every": 500,
     },
@@ -57,7 +63,7 @@ Protocol = Literal["test", "all"]
 Direction = Literal["AtoB", "BtoA"]
 DIRECTIONS: tuple[Direction, Direction] = ("AtoB", "BtoA")
 
-# %% ../nbs/lib/01_config.ipynb #e2f3e4c6
+# %% ../nbs/lib/01_config.ipynb #a328956c
 CIRCUMSTANCES = {
     "dataset",
     "data_dir",
@@ -101,6 +107,10 @@ class Settings(Machine):
     flip: bool = Field(True, description="mirror half of the crops")
     batch_size: int = Field(1, ge=1, le=1024, description="images of each domain in a step, for each process")
 
+    generator: Literal["draw", "edit"] = Field("draw", description="draw a new image, or edit the input's pixels")
+    discriminator: Literal["patch", "features"] = Field(
+        "patch", description="patch for the PatchGAN, or features for heads on a frozen ResNet-18"
+    )
     width: int = Field(64, ge=1, le=512, description="channels of a generator's first layer")
     blocks: int = Field(9, ge=1, le=64, description="residual blocks of a generator")
     disc_width: int = Field(64, ge=1, le=512, description="channels of a discriminator's first layer")
@@ -126,6 +136,10 @@ class Settings(Machine):
         "constant", description="constant weights in Eq. 2, or their full derivative"
     )
 
+    mask: bool = Field(False, description="blend the translation into the input through a learned mask")
+    mask_area: float = Field(0.25, gt=0, lt=1, description="the share of an image that its mask is drawn towards")
+    mask_weight: float = Field(0.1, ge=0, description="weight of that pull")
+
     tuned: bool = Field(True, description="false runs the plain fp32 step")
     precision: Precision = Field("auto", description="auto, bf16 or fp32; auto takes bf16 where it is native")
     compile: Literal["auto", "on", "off"] = Field(
@@ -148,8 +162,10 @@ class Settings(Machine):
             )
         if self.attention_blocks > self.blocks:
             raise UserError(f"The maps come from {self.attention_blocks} blocks but blocks is {self.blocks}; raise it.")
-        if self.method == "cyclegan" and self.attention_weight:
-            raise UserError("The method cyclegan has no attention term; choose attention to give the term a weight.")
+        if self.method in ("cyclegan", "masked") and self.attention_weight:
+            raise UserError(f"The method {self.method} has no attention term; to weight the term, choose one that has.")
+        if self.method == "cyclegan" and self.mask:
+            raise UserError("The method cyclegan has no mask; choose the method masked.")
         if not self.tuned and (self.precision == "bf16" or self.compile == "on"):
             raise UserError("tuned=false is the plain fp32 step; leave out precision=bf16 and compile=on.")
         return self

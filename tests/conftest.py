@@ -3,11 +3,12 @@ import os
 import numpy as np
 import pytest
 import torch
+import torchvision
 from hypothesis import settings
 from PIL import Image
 from support import TINY
 
-from attn_translate import extractors, train
+from attn_translate import extractors, train, training
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -56,3 +57,12 @@ def mean_colour(monkeypatch):
 
     monkeypatch.setitem(extractors.LOADERS, "inception-imagenet", (lambda _: (torch.nn.Identity(), features), ""))
     return seen
+
+
+@pytest.fixture
+def random_resnet(monkeypatch):
+    "Puts a ResNet-18 with seeded weights in the place of the downloaded one."
+    torch.manual_seed(0)
+    resnet = torchvision.models.resnet18().eval()
+    monkeypatch.setattr(training, "pretrained_resnet", lambda: resnet)
+    return resnet

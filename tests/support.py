@@ -17,6 +17,7 @@ TINY = {
     "pool_size": 3,
     "device": "cpu",
 }
+SMALL = {"generator": "edit", "discriminator": "features", "method": "attention-masked"}  # every departure at once
 COMMAND = [sys.executable, "-m", "attn_translate"]
 
 

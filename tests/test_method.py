@@ -24,7 +24,7 @@ def setup(**values):
 
 def halves(generator, block=4):
     stages = list(generator)
-    return nn.Sequential(*stages[: 3 + block]), nn.Sequential(*stages[3 + block :])
+    return nn.Sequential(*stages[: 3 + block]), nn.Sequential(*stages[3 + block :], nn.Tanh())
 
 
 def naive_map(generator, judge, image, block=4):
@@ -92,7 +92,7 @@ def step_gradients(**values):
     }
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("method", [name for name in METHODS if "masked" not in name])
 def test_the_step_follows_equations_4_and_5(method):
     _, n = setup()
     eq5 = eq4 = 0

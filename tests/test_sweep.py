@@ -58,5 +58,5 @@ def test_a_result_from_other_data_is_never_reused(dataset, tmp_path, mean_colour
 
 def test_a_dry_run_writes_and_downloads_nothing(tmp_path):
     jobs = plan(*split_options({"preset": "paper", "dry_run": "true", "outputs": tmp_path, "data_dir": tmp_path}))
-    assert len(jobs) == 3 * (8 + 3 * 2) and jobs[0].steps_left == 200 * 1334
+    assert len(jobs) == 3 * (10 + 3 * 2) and jobs[0].steps_left == 200 * 1334
     assert not list(tmp_path.iterdir())

@@ -162,5 +162,5 @@ def test_onnx_has_free_sizes(model, tmp_path):
     )
     for count, height, width in (1, 16, 16), (2, 48, 28), (1, 67, 101):
         x = noise(count, 3, height, width)
-        expected = model.generators["BtoA"](x)[..., :height, :width].detach()
+        expected = model.generators["BtoA"](x).detach()
         np.testing.assert_allclose(session.run(None, {"image": x.numpy()})[0], expected, atol=1e-4)

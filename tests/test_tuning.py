@@ -7,7 +7,7 @@ from importlib import import_module
 
 import pytest
 import torch
-from support import COMMAND, TINY, flags, noise
+from support import COMMAND, SMALL, TINY, flags, noise
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -18,15 +18,17 @@ from attn_translate.datasets import shapes
 from attn_translate.networks import Networks
 from attn_translate.runs import Run
 from attn_translate.step import Trainer, generator_share
+from attn_translate.training import first_networks
 
 SIZES = TINY | {"blocks": 4, "width": 8, "disc_width": 8, "disc_layers": 2, "image_size": 32, "steps": 10}
 
 
 @cache
-def warmed(blocks):
+def warmed(blocks, mask, preset):
     "Gradients at the very first weights swing with any rounding, so the paths are compared a little later."
-    settings = resolve(**SIZES | {"blocks": blocks, "steps": 100}, tuned=False, lr=2e-3)
-    trainer = Trainer(Networks(settings).initialise(0), settings)
+    values = {"blocks": blocks, "mask": mask, "preset": preset, "steps": 100, "batch_size": 1}
+    settings = resolve(**SIZES | values, tuned=False, lr=2e-3)
+    trainer = Trainer(first_networks(settings), settings)
     for step, (x, y) in enumerate(training_batches(shapes(), settings, range(60), trainer.device)):
         trainer.step(x, y, step)
     return trainer.networks.state_dict()
@@ -35,7 +37,7 @@ def warmed(blocks):
 def one_step(**values):
     settings = resolve(**SIZES | values)
     networks = Networks(settings)
-    networks.load_state_dict(warmed(settings.blocks))
+    networks.load_state_dict(warmed(settings.blocks, settings.mask, settings.preset))
     trainer = Trainer(networks.to(settings.device), settings)
     losses = trainer.gradients(*next(training_batches(shapes(), settings, range(60, 61), trainer.device)), 0)
     gradients = {name: p.grad.cpu() for name, p in networks.named_parameters() if name.endswith("weight")}
@@ -55,6 +57,12 @@ def assert_agree(tuned, plain, bf16=False):
 )
 def test_tuned_fp32_is_the_plain_step(values):
     assert_agree(one_step(precision="fp32", **values), one_step(tuned=False, **values))
+
+
+def test_the_tuned_small_recipe_is_the_plain_one(random_resnet):
+    plain = one_step(preset="small", tuned=False)
+    assert_agree(one_step(preset="small", precision="fp32"), plain)
+    assert one_step(preset="small", precision="bf16")[0] == pytest.approx(plain[0], rel=0.03, abs=0.02)
 
 
 def test_bf16_is_close_to_the_plain_step():
@@ -78,10 +86,10 @@ def test_two_lanes_give_the_bits_of_one():
     torch.testing.assert_close(*found, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("values", [{}, {"attention_gradient": "full", "method": "attention-4-blocks"}], ids=str)
-def test_the_recorded_graph_serves_the_other_cycle(values):
+@pytest.mark.parametrize("values", [{}, {"attention_gradient": "full", "method": "attention-4-blocks"}, SMALL], ids=str)
+def test_the_recorded_graph_serves_the_other_cycle(values, random_resnet):
     settings = resolve(**SIZES | values, compile="off", precision="fp32")
-    networks, x = Trainer(Networks(settings).initialise(0), settings).working.networks, noise(1, 3, 32, 32)
+    networks, x = Trainer(first_networks(settings), settings).working.networks, noise(1, 3, 32, 32)
     graph, shape = compiling.record(
         lambda cycle, real: generator_share(cycle, real, settings), networks.cycle("AtoB"), x
     )
@@ -103,8 +111,8 @@ def test_a_missing_compiler_does_not_stop_a_run(dataset, tmp_path):
     assert Run(tmp_path / "run").finished and not Run(tmp_path / "run").config["hardware"]["compiled"]
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_the_step_never_touches_the_host(method, monkeypatch):
+@pytest.mark.parametrize("values", [*({"method": method} for method in METHODS), SMALL], ids=str)
+def test_the_step_never_touches_the_host(values, monkeypatch):
     "A meta tensor has no values, so any synchronisation raises."
     updates = []
     monkeypatch.setattr(import_module("torch.optim.adam"), "_device_dtype_check_for_fused", lambda *_, **__: None)
@@ -116,7 +124,7 @@ def test_the_step_never_touches_the_host(method, monkeypatch):
             assert all(t.is_meta for t in tree_leaves((args, result)) if isinstance(t, torch.Tensor)), function
             return result
 
-    settings = resolve(**TINY | {"blocks": 4, "pool_size": 1}, method=method, precision="bf16")
+    settings = resolve(**TINY | {"blocks": 4, "pool_size": 1} | values, precision="bf16")
     trainer, x = Trainer(Networks(settings).to("meta"), settings), torch.empty(1, 3, 16, 16, device="meta")
     with OnlyMeta():
         losses = trainer.step(x, x, 5)

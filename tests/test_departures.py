@@ -1,0 +1,119 @@
+"The editing generator, the judge on frozen features, and the learned mask."
+
+import math
+
+import numpy as np
+import onnxruntime
+import pytest
+import timm
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from support import SMALL, TINY, assert_identical, noise, weights
+from torch import nn
+
+from attn_translate import UserError, load, loop, train, training
+from attn_translate.config import resolve
+from attn_translate.export import export
+from attn_translate.models import Model
+from attn_translate.networks import Networks
+from attn_translate.objective import Leg
+from attn_translate.step import Trainer
+from attn_translate.tiling import translate_tiled
+
+
+def generator():
+    return Networks(resolve(**TINY | SMALL | {"discriminator": "patch"})).G
+
+
+def written_out(raw, x):
+    mask = 1 / (1 + torch.exp(-raw[:, 6:]))
+    return mask * (x + x * raw[:, 3:6] + raw[:, :3]) + (1 - mask) * x, mask
+
+
+def test_the_masked_step_follows_its_equations():
+    settings = resolve(**TINY, generator="edit", method="masked", tuned=False, identity_weight=0, mask_weight=2)
+    n, x, y, total = Networks(settings).initialise(0), noise(2, 3, 16, 16), noise(2, 3, 16, 16, seed=1), 0
+    for G, D, F, real in (n.G, n.D_Y, n.F, x), (n.F, n.D_X, n.G, y):
+        fake, mask = written_out(nn.Sequential(*G)(real), real)
+        again, area = written_out(nn.Sequential(*F)(fake), fake)[0], mask.mean((1, 2, 3))
+        total += ((D(fake) - 1) ** 2).mean() + 10 * (again - real).abs().mean()
+        total += 2 * (((area / (1 - area)).log() + math.log(3)) ** 2).mean()
+    moved = [p for name, p in n.named_parameters() if name[0] in "GF" and name.endswith("weight")]
+    expected = torch.autograd.grad(total, moved)
+    Trainer(n, settings.model_copy(update={"batch_size": 2})).gradients(x, y, 0)
+    for parameter, gradient in zip(moved, expected, strict=True):
+        assert (parameter.grad - gradient).norm() < 1e-3 * gradient.norm()
+
+
+def test_the_map_through_the_frozen_features_against_finite_differences(random_resnet):
+    n, x = training.first_networks(resolve(**TINY | SMALL)).double(), noise(1, 3, 16, 16, dtype=torch.float64)
+    stages, h = list(n.G), 1e-6
+    L = nn.Sequential(*stages[:4])(x).detach()
+
+    def d(features):
+        return n.D_Y(written_out(nn.Sequential(*stages[4:])(features), x)[0]).mean().detach()
+
+    nudges = h * torch.eye(L.shape[1], dtype=L.dtype)[:, None, :, None, None]
+    w = torch.stack([(d(L + nudge) - d(L - nudge)) / (2 * h) for nudge in nudges]) / L[0, 0].numel()
+    expected, (found,) = torch.einsum("k,kij->ij", w, L[0]).relu(), Leg(n.G, n.D_Y, x).maps(["block1"])
+    assert (found[0] - expected).norm() < 1e-3 * expected.norm()
+
+
+@pytest.mark.parametrize("kind", ["draw", "edit"])
+def test_a_mask_leaves_the_other_first_weights_as_they_are(kind):
+    plain, masked = (
+        Networks(resolve(**TINY, generator=kind, method=method)).initialise(3).state_dict()
+        for method in ("cyclegan", "masked")
+    )
+    assert all(torch.equal(value, masked[name][: len(value)]) for name, value in plain.items())
+
+
+@given(st.integers(2, 12), st.integers(2, 12), st.sampled_from([16, 24]))
+def test_tiles_of_an_edit_match_the_whole(rows, columns, tile):
+    torch.manual_seed(0)
+    x, network = noise(1, 3, 4 * rows, 4 * columns), generator()
+    assert 127.5 * (translate_tiled(network, x, tile) - network(x)).abs().max() < 1
+
+
+def test_an_edit_in_onnx_stays_an_image(tmp_path):
+    network, x = generator(), noise(1, 3, 19, 33)
+    network.head[1].bias.data += 1
+    path = export(Model({"AtoB": network}, {}, 16, "cpu"), tmp_path / "G.onnx")
+    (found,) = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(None, {"image": x.numpy()})
+    np.testing.assert_allclose(found, network(x).detach(), atol=1e-4)
+    assert found.shape == x.shape and found.max() == 1
+
+
+def test_only_the_first_step_needs_the_backbones_source(random_resnet, dataset, tmp_path, monkeypatch):
+    values = TINY | SMALL | {"dataset": dataset, "steps": 4, "checkpoint_every": 2, "preset": "small", "pool_size": 0}
+    whole, save = train(**values, run_dir=tmp_path / "whole"), loop.save
+
+    def save_and_stop(run, trainer, tally, *more, **options):
+        save(run, trainer, tally, *more, **options)
+        if tally.step == 2:
+            raise KeyboardInterrupt
+
+    monkeypatch.setattr(loop, "save", save_and_stop)
+    with pytest.raises(KeyboardInterrupt):
+        train(**values, run_dir=tmp_path / "broken")
+    monkeypatch.delattr(training, "pretrained_resnet")
+    assert_identical(whole, train(**values, run_dir=tmp_path / "broken"))
+    onward = train(**values | {"steps": 1}, init=whole, run_dir=tmp_path / "onward")
+    torch.testing.assert_close(weights(onward)["D_X.backbone.stem.weight"], random_resnet.conv1.weight.detach())
+    assert load(onward, "cpu").attention(noise(3, 5, 9)).size == (9, 5)
+
+
+def test_a_backbone_that_cant_be_had_is_named_before_any_work(dataset, tmp_path, monkeypatch):
+    def offline(*_, **__):
+        raise FileNotFoundError
+
+    monkeypatch.setattr(timm, "create_model", offline)
+    with pytest.raises(UserError, match="discriminator=patch"):
+        train(dataset=dataset, run_dir=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_model_of_another_kind_says_how_to_start_from_it(tiny_run, tmp_path):
+    with pytest.raises(UserError, match="set generator=draw, mask=False, discriminator=patch"):
+        train(**TINY | SMALL | {"blocks": 6}, init=tiny_run, run_dir=tmp_path / "run")
