@@ -26,7 +26,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "attention-masked": {"mask": True},
 }
 
-# %% ../nbs/lib/01_config.ipynb #fd6c702a
+# %% ../nbs/lib/01_config.ipynb #01bd1d28
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": {
         "steps": 2000,
@@ -49,7 +49,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "blocks": 4,
         "discriminator": "features",
         "disc_width": 16,
-        "cycle_weight": 1.0,
+        "cycle_weight": 2.5,
         "identity_weight": 0.0,
         "log_every": 50,
         "checkpoint_every": 500,
