@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Leg', 'attention_term', 'Objective', 'generator_objective']
 
-# %% ../nbs/lib/09_objective.ipynb #f4dbde72
+# %% ../nbs/lib/09_objective.ipynb #8ed9b714
 from typing import NamedTuple
 
 import torch
@@ -12,15 +12,17 @@ from torch import Tensor
 from .attention import attention_maps
 from .config import Settings
 from .losses import adversarial_loss, attention_loss, mask_loss, pixel_loss
-from .networks import Cycle, Generator, Judge
+from .networks import Cycle, Generator, Judge, blend
 
-# %% ../nbs/lib/09_objective.ipynb #44c53115
+# %% ../nbs/lib/09_objective.ipynb #c95755a1
 class Leg:
     "One generator's pass over `images`, with its judge's verdict on demand."
 
     def __init__(self, generator: Generator, judge: Judge, images: Tensor) -> None:
         self.judge = judge
-        self.result, self.mask, self.features = generator.trace(images)
+        image, self.mask, self.features = generator.trace(images)
+        self.result = blend(images, image, self.mask)
+        self.held = self.result if self.mask is None else blend(images, image, self.mask.detach())
         self._scores: Tensor | None = None
 
     @property
@@ -45,7 +47,7 @@ def attention_term(cycle: Cycle, there: Leg, back: Leg, settings: Settings) -> T
     pairs = zip(first, back.maps(layers, full), strict=True)
     return torch.stack([attention_loss(a, b, settings.attention_distance) for a, b in pairs]).mean()
 
-# %% ../nbs/lib/09_objective.ipynb #85ab078b
+# %% ../nbs/lib/09_objective.ipynb #fa8568bf
 class Objective(NamedTuple):
     "One cycle's share of the generators' loss."
 
@@ -58,15 +60,15 @@ def generator_objective(cycle: Cycle, real: Tensor, settings: Settings) -> Objec
     "Eq. 5 for the cycle that starts at the images `real`."
     images = real.to(next(cycle.there.parameters()).dtype)
     there = Leg(cycle.there, cycle.judge_there, images)
-    back = Leg(cycle.back, cycle.judge_back, there.result)
+    back = Leg(cycle.back, cycle.judge_back, there.held)
 
-    terms = {"adversarial": adversarial_loss(there.scores, 1), "cycle": pixel_loss(back.result, real)}
+    terms = {"adversarial": adversarial_loss(there.scores, 1), "cycle": pixel_loss(back.held, real)}
     total = terms["adversarial"] + settings.cycle_weight * terms["cycle"]
     if settings.attention_weight:
         terms["attention"] = attention_term(cycle, there, back, settings)
         total = total + settings.attention_weight * terms["attention"]
     if settings.identity_weight:
-        terms["identity"] = pixel_loss(cycle.back(images), real)
+        terms["identity"] = pixel_loss(Leg(cycle.back, cycle.judge_back, images).held, real)
         total = total + settings.identity_weight * terms["identity"]
     if there.mask is not None:
         terms["mask"] = mask_loss(there.mask, settings.mask_area)

@@ -26,18 +26,19 @@ def generator():
     return Networks(resolve(**TINY | SMALL | {"discriminator": "patch"})).G
 
 
-def written_out(raw, x):
-    mask = 1 / (1 + torch.exp(-raw[:, 6:]))
+def written_out(raw, x, hold=False):
+    mask = 1 / (1 + torch.exp(-(raw.detach() if hold else raw)[:, 6:]))
     return mask * (x + x * raw[:, 3:6] + raw[:, :3]) + (1 - mask) * x, mask
 
 
 def test_the_masked_step_follows_its_equations():
-    settings = resolve(**TINY, generator="edit", method="masked", tuned=False, identity_weight=0, mask_weight=2)
+    settings = resolve(**TINY, generator="edit", method="masked", tuned=False, mask_weight=2)
     n, x, y, total = Networks(settings).initialise(0), noise(2, 3, 16, 16), noise(2, 3, 16, 16, seed=1), 0
     for G, D, F, real in (n.G, n.D_Y, n.F, x), (n.F, n.D_X, n.G, y):
         fake, mask = written_out(nn.Sequential(*G)(real), real)
-        again, area = written_out(nn.Sequential(*F)(fake), fake)[0], mask.mean((1, 2, 3))
-        total += ((D(fake) - 1) ** 2).mean() + 10 * (again - real).abs().mean()
+        held, same = (written_out(nn.Sequential(*network)(real), real, hold=True)[0] for network in (G, F))
+        again, area = written_out(nn.Sequential(*F)(held), held, hold=True)[0], mask.mean((1, 2, 3))
+        total += ((D(fake) - 1) ** 2).mean() + 10 * (again - real).abs().mean() + 5 * (same - real).abs().mean()
         total += 2 * (((area / (1 - area)).log() + math.log(3)) ** 2).mean()
     moved = [p for name, p in n.named_parameters() if name[0] in "GF" and name.endswith("weight")]
     expected = torch.autograd.grad(total, moved)
