@@ -3,10 +3,11 @@
 # %% auto #0
 __all__ = ['SharedNorm', 'translate_tiled']
 
-# %% ../nbs/lib/27_tiling.ipynb #74bea8df
+# %% ../nbs/lib/27_tiling.ipynb #5baf9a90
 from collections.abc import Iterator, Sequence
 from itertools import product
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -56,31 +57,32 @@ def _share(x: Tensor, layers: Sequence[nn.Module], tile: int, margin: int, like:
         )
     return shared
 
-# %% ../nbs/lib/27_tiling.ipynb #1b5b7f13
+# %% ../nbs/lib/27_tiling.ipynb #a1986fce
 @torch.no_grad()
 def translate_tiled(generator: Generator, image: Tensor, tile: int = 512) -> Tensor:
     "`generator(image)` for one image, with no more than a `tile` of it on the device at a time."
     like, stages = next(generator.parameters()), list(generator)
 
     def stream(
-        x: Tensor, layers: Sequence[nn.Module], out: Tensor, side: int, margin: int, add: bool = False
-    ) -> Tensor:
+        x: Tensor, layers: Sequence[nn.Module], side: int, margin: int
+    ) -> Iterator[tuple[tuple[slice, ...], Tensor]]:
         for row, column, piece in _pieces(x, _share(x, layers, side, margin, like), side, margin, like):
-            place = out[:, :, row : row + piece.shape[2], column : column + piece.shape[3]]
-            place.copy_(place + piece.cpu() if add else piece)
-        return out
+            yield np.s_[:, :, row : row + piece.shape[2], column : column + piece.shape[3]], piece
 
     shape = (1, 4 * generator.width, image.shape[2] // 4, image.shape[3] // 4)
     trunk, branch = (torch.empty(shape, dtype=torch.float16, memory_format=torch.channels_last) for _ in range(2))
-    stream(image, [layer for stage in stages[:3] for layer in stage.children()], trunk, tile, margin=8)
+    encoder, decoder = ([layer for stage in part for layer in stage.children()] for part in (stages[:3], stages[-3:]))
+    for where, piece in stream(image, encoder, tile, margin=8):
+        trunk[where].copy_(piece)
     for block in stages[3:-3]:
         assert isinstance(block, Residual)
         *body, norm = block.body
-        stream(trunk, body, branch, tile // 4, margin=2)
-        stream(branch, [norm], trunk, tile // 4, margin=0, add=True)
+        for where, piece in stream(trunk, body, tile // 4, margin=2):
+            branch[where].copy_(piece)
+        for where, piece in stream(branch, [norm], tile // 4, margin=0):
+            trunk[where].copy_(trunk[where] + piece.cpu())
     del branch
-    decoder, result = [layer for stage in stages[-3:] for layer in stage.children()], torch.empty_like(image)
-    for row, column, raw in _pieces(trunk, _share(trunk, decoder, tile // 4, 2, like), tile // 4, 2, like):
-        where = ..., slice(row, row + raw.shape[2]), slice(column, column + raw.shape[3])
+    result = torch.empty_like(image)
+    for where, raw in stream(trunk, decoder, tile // 4, margin=2):
         result[where] = generator.image(image[where].to(raw), raw).cpu()
     return result
