@@ -26,7 +26,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "attention-masked": {"mask": True},
 }
 
-# %% ../nbs/lib/01_config.ipynb #01bd1d28
+# %% ../nbs/lib/01_config.ipynb #28b33b1b
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": {
         "steps": 2000,
@@ -41,15 +41,18 @@ PRESETS: dict[str, dict[str, Any]] = {
         "checkpoint_every": 250,
     },
     "small": {
-        "steps": 4000,
+        "steps": 3000,
         "image_size": 64,
+        "augment": True,
         "batch_size": 4,
         "generator": "edit",
         "width": 16,
         "blocks": 4,
         "discriminator": "features",
         "disc_width": 16,
-        "cycle_weight": 2.5,
+        "lr": 5e-4,
+        "muon_lr": 2e-3,
+        "cycle_slack": 0.08,
         "identity_weight": 0.0,
         "log_every": 50,
         "checkpoint_every": 500,
@@ -63,7 +66,7 @@ Protocol = Literal["test", "all"]
 Direction = Literal["AtoB", "BtoA"]
 DIRECTIONS: tuple[Direction, Direction] = ("AtoB", "BtoA")
 
-# %% ../nbs/lib/01_config.ipynb #a328956c
+# %% ../nbs/lib/01_config.ipynb #26d987de
 CIRCUMSTANCES = {
     "dataset",
     "data_dir",
@@ -105,6 +108,7 @@ class Settings(Machine):
         286 / 256, ge=1, le=16, description="an image's shorter side is resized to zoom times image_size"
     )
     flip: bool = Field(True, description="mirror half of the crops")
+    augment: bool = Field(False, description="the discriminators see each image at a random zoom and colour")
     batch_size: int = Field(1, ge=1, le=1024, description="images of each domain in a step, for each process")
 
     generator: Literal["draw", "edit"] = Field("draw", description="draw a new image, or edit the input's pixels")
@@ -117,10 +121,16 @@ class Settings(Machine):
     disc_layers: int = Field(3, ge=1, le=8, description="stride-2 layers of a discriminator; 3 sees 70 px patches")
 
     lr: float = Field(2e-4, gt=0, description="Adam's learning rate")
-    beta1: float = Field(0.5, ge=0, lt=1, description="Adam's first momentum")
+    muon_lr: float = Field(
+        0.0, ge=0, description="Muon's learning rate for the inner convolutions; 0 leaves them to Adam"
+    )
+    beta1: float = Field(0.5, ge=0, lt=1, description="Adam's first momentum, and Muon's")
     decay: float = Field(0.5, ge=0, le=1, description="the last share of the run, over which the rate falls to zero")
     pool_size: int = Field(50, ge=0, le=10_000, description="earlier fakes kept for the discriminators")
     cycle_weight: float = Field(10.0, ge=0, description="weight of the cycle loss")
+    cycle_slack: float = Field(
+        0.0, ge=0, lt=2, description="an image's mean cycle error is free up to this; pixels span 2"
+    )
     identity_weight: float = Field(5.0, ge=0, description="weight of the identity loss")
 
     attention_weight: float = Field(1.0, ge=0, description="weight of the attention consistency loss")

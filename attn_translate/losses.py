@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .attention import widen
 
-# %% ../nbs/lib/08_losses.ipynb #ea0990a5
+# %% ../nbs/lib/08_losses.ipynb #10fef9ff
 def adversarial_loss(scores: Tensor, target: float) -> Tensor:
     "The mean squared distance of patch `scores` from `target`."
     return (widen(scores) - target).square().mean()
@@ -23,9 +23,10 @@ def discriminator_loss(real_scores: Tensor, fake_scores: Tensor) -> Tensor:
     return (adversarial_loss(real_scores, 1) + adversarial_loss(fake_scores, 0)) / 2
 
 
-def pixel_loss(images: Tensor, targets: Tensor) -> Tensor:
-    "The mean absolute error, for the cycle and identity terms."
-    return (widen(images) - targets).abs().mean()
+def pixel_loss(images: Tensor, targets: Tensor, slack: float = 0) -> Tensor:
+    "The mean absolute error, for the cycle and identity terms; only each image's excess over `slack` counts."
+    errors = (widen(images) - targets).abs()
+    return (errors.flatten(1).mean(1) - slack).relu().mean() if slack else errors.mean()
 
 # %% ../nbs/lib/08_losses.ipynb #ce480de4
 def rescale(maps: Tensor) -> Tensor:

@@ -17,7 +17,14 @@ TINY = {
     "pool_size": 3,
     "device": "cpu",
 }
-SMALL = {"generator": "edit", "discriminator": "features", "method": "attention-masked"}  # every departure at once
+SMALL = {  # every departure at once
+    "generator": "edit",
+    "discriminator": "features",
+    "augment": True,
+    "muon_lr": 2e-3,
+    "cycle_slack": 0.08,
+    "method": "attention-masked",
+}
 COMMAND = [sys.executable, "-m", "attn_translate"]
 
 

@@ -1,4 +1,4 @@
-"The editing generator, the judge on frozen features, and the learned mask."
+"The departures of the small recipe, and the learned mask."
 
 import math
 
@@ -11,8 +11,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 from support import SMALL, TINY, assert_identical, noise, weights
 from torch import nn
+from torch.nn.functional import affine_grid, grid_sample
 
 from attn_translate import UserError, load, loop, train, training
+from attn_translate.augmentation import DICE, augmented
 from attn_translate.config import resolve
 from attn_translate.export import export
 from attn_translate.models import Model
@@ -45,6 +47,61 @@ def test_the_masked_step_follows_its_equations():
     Trainer(n, settings.model_copy(update={"batch_size": 2})).gradients(x, y, 0)
     for parameter, gradient in zip(moved, expected, strict=True):
         assert (parameter.grad - gradient).norm() < 1e-3 * gradient.norm()
+
+
+def sampled(images, dice):
+    zoom, top, left, brightness, saturation = dice.T
+    share, window = 1 / (1 + zoom / 2), torch.zeros(len(images), 2, 3)
+    window[:, 0, 0] = window[:, 1, 1] = share
+    window[:, :, 2] = (2 * torch.stack([left, top], 1) - 1) * (1 - share[:, None])
+    x = grid_sample(images, affine_grid(window, images.shape, True), padding_mode="border", align_corners=True)
+    grey = x.mean(1, keepdim=True).expand_as(x)
+    return torch.lerp(grey, x, saturation.view(-1, 1, 1, 1) + 0.5) + brightness.view(-1, 1, 1, 1) / 2 - 0.25
+
+
+@given(st.integers(2, 40), st.integers(2, 40), st.lists(st.floats(0, 1), min_size=DICE, max_size=DICE))
+def test_a_view_is_what_torchs_sampler_gives(height, width, dice):
+    x, dice = noise(2, 3, height, width), torch.tensor([dice, dice[::-1]])
+    torch.testing.assert_close(augmented(x, dice), sampled(x, dice), atol=1e-4, rtol=0)
+
+
+def test_the_step_with_views_and_slack_follows_its_equations():
+    settings = resolve(**TINY, method="cyclegan", augment=True, cycle_slack=0.4, identity_weight=0, batch_size=2)
+    n, loud = Networks(settings).initialise(0), torch.tensor([1, 0.1]).view(2, 1, 1, 1)
+    x, y = loud * noise(2, 3, 16, 16), loud * noise(2, 3, 16, 16, seed=1)
+    trainer = Trainer(n, settings.model_copy(update={"tuned": False}))
+    dice, eq5, eq4 = trainer._dice(0), 0, 0
+    for i, (G, D, F, source, target) in enumerate([(n.G, n.D_Y, n.F, x, y), (n.F, n.D_X, n.G, y, x)]):
+        over, under = (F(G(source)) - source).abs().mean((1, 2, 3))
+        assert over > 0.4 > under
+        eq5 += ((D(sampled(G(source), dice[0, i])) - 1) ** 2).mean() + 10 * (over - 0.4) / 2
+        eq4 += (
+            ((D(sampled(target, dice[1, i])) - 1) ** 2).mean() + (D(sampled(G(source), dice[2, i])) ** 2).mean()
+        ) / 2
+    trainer.gradients(x, y, 0)
+    for loss, weight in (
+        (eq5, n.G.stem[1].weight),
+        (eq5, n.F.stem[1].weight),
+        (eq4, n.D_X[0].weight),
+        (eq4, n.D_Y[0].weight),
+    ):
+        (expected,) = torch.autograd.grad(loss, weight, retain_graph=True)
+        assert (weight.grad - expected).norm() < 1e-3 * expected.norm()
+    assert not torch.equal(dice, trainer._dice(1))
+
+
+@pytest.mark.parametrize("how", [{"tuned": False}, {"precision": "fp32"}, {"precision": "bf16"}], ids=str)
+def test_muon_moves_the_inner_layers_and_adam_the_rest_on_one_schedule(how):
+    settings = resolve(**TINY | how, steps=8, lr=1e-3, muon_lr=0.1)
+    n, x = Networks(settings).initialise(0), noise(1, 3, 16, 16)
+    inner, outer = n.G.block1.body[1].weight, n.G.head[1].weight
+    matrix, before = inner.detach().flatten(1).clone(), outer.detach().clone()
+    Trainer(n, settings).step(x, -x, 6)  # at half the rate
+    matrix.grad = inner.grad.flatten(1)
+    start = matrix.clone()
+    torch.optim.Muon([matrix], lr=0.05, weight_decay=0, momentum=0.5, adjust_lr_fn="match_rms_adamw").step()
+    assert (inner.flatten(1) - matrix).norm() < 0.15 * (start - matrix).norm()
+    assert (outer - before).abs().median().item() == pytest.approx(5e-4, rel=0.01)
 
 
 def test_the_map_through_the_frozen_features_against_finite_differences(random_resnet):

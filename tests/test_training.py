@@ -187,7 +187,7 @@ def torchrun(**values):
 
 
 def test_two_processes_match_one_at_twice_the_batch(recipe, tmp_path, monkeypatch):
-    recipe |= {"precision": "fp32", "lr": 1e-5, "threads": 1}
+    recipe |= {"precision": "fp32", "lr": 1e-5, "threads": 1, "augment": True}
     alone = train(**recipe, batch_size=2, run_dir=tmp_path / "alone")
     signal_at(monkeypatch, 3)
     with pytest.raises(Stopped):
