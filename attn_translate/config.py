@@ -26,7 +26,7 @@ METHODS: dict[str, dict[str, Any]] = {
     "attention-masked": {"mask": True},
 }
 
-# %% ../nbs/lib/01_config.ipynb #28b33b1b
+# %% ../nbs/lib/01_config.ipynb #7354edbf
 PRESETS: dict[str, dict[str, Any]] = {
     "demo": {
         "steps": 2000,
@@ -50,7 +50,6 @@ PRESETS: dict[str, dict[str, Any]] = {
         "blocks": 4,
         "discriminator": "features",
         "disc_width": 16,
-        "lr": 5e-4,
         "muon_lr": 2e-3,
         "cycle_slack": 0.08,
         "identity_weight": 0.0,
