@@ -65,7 +65,7 @@ Protocol = Literal["test", "all"]
 Direction = Literal["AtoB", "BtoA"]
 DIRECTIONS: tuple[Direction, Direction] = ("AtoB", "BtoA")
 
-# %% ../nbs/lib/01_config.ipynb #26d987de
+# %% ../nbs/lib/01_config.ipynb #bd6f2548
 CIRCUMSTANCES = {
     "dataset",
     "data_dir",
@@ -154,7 +154,7 @@ class Settings(Machine):
     compile: Literal["auto", "on", "off"] = Field(
         "auto", description="auto, on or off; auto compiles where that repays"
     )
-    cuda_graphs: bool = Field(False, description="replay the passes as CUDA graphs; not yet tried on a GPU")
+    cuda_graphs: bool = Field(True, description="on a GPU, replay the tuned passes as CUDA graphs, side by side")
     log_every: int = Field(100, ge=1, description="steps between lines of the log")
     checkpoint_every: int = Field(1000, ge=1, description="steps between saves and sample pictures")
 

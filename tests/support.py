@@ -1,10 +1,13 @@
 "What several test files share."
 
+import signal
 import sys
 from pathlib import Path
 
 import safetensors.torch
 import torch
+
+from attn_translate.step import Trainer
 
 ROOT = Path(__file__).parents[1]
 TINY = {
@@ -51,3 +54,14 @@ def assert_identical(first, second):
 
 def contents(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
+
+
+def signal_at(monkeypatch, at, number=signal.SIGTERM):
+    gradients = Trainer.gradients
+
+    def interrupted(self, x, y, step):
+        if step == at:
+            signal.raise_signal(number)
+        return gradients(self, x, y, step)
+
+    monkeypatch.setattr(Trainer, "gradients", interrupted)

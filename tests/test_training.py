@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 from PIL import Image
-from support import COMMAND, ROOT, TINY, assert_identical, contents, flags, losses, weights
+from support import COMMAND, ROOT, TINY, assert_identical, contents, flags, losses, signal_at, weights
 
 from attn_translate import UserError, evaluate, load, train
 from attn_translate.checkpoints import Stopped
@@ -23,17 +23,6 @@ from attn_translate.step import Trainer
 @pytest.fixture
 def recipe(dataset):
     return TINY | {"dataset": dataset, "steps": 12, "log_every": 3, "checkpoint_every": 5, "threads": 2}
-
-
-def signal_at(monkeypatch, at, number=signal.SIGTERM):
-    gradients = Trainer.gradients
-
-    def interrupted(self, x, y, step):
-        if step == at:
-            signal.raise_signal(number)
-        return gradients(self, x, y, step)
-
-    monkeypatch.setattr(Trainer, "gradients", interrupted)
 
 
 def test_a_seed_repeats_and_another_differs(recipe, tmp_path):

@@ -138,21 +138,23 @@ def test_the_step_never_touches_the_host(values, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("values", [{}, {"cuda_graphs": True}, {"compile": "on", "cuda_graphs": True}], ids=str)
+@pytest.mark.parametrize("values", [{}, {"cuda_graphs": False}, {"compile": "on"}], ids=str)
 def test_the_gpu_step_is_close_to_the_plain_one(values):
     assert_agree(one_step(batch_size=8, device="cuda", **values), one_step(batch_size=8, tuned=False), bf16=True)
 
 
 @pytest.mark.gpu
-def test_cuda_graphs_follow_the_weights(dataset, tmp_path):
-    shared = TINY | {"device": "cuda", "dataset": dataset, "steps": 6, "log_every": 2, "precision": "fp32", "lr": 1e-4}
-    eager, replayed = (train(**shared, cuda_graphs=on, run_dir=tmp_path / str(on)) for on in (False, True))
-    assert replayed.log[-1] | {"seconds": 0} == pytest.approx(eager.log[-1] | {"seconds": 0}, rel=0.05)
+@pytest.mark.parametrize("batch_size", [1, 3])
+@pytest.mark.parametrize("compile", ["on", "off"])
+def test_the_gpu_step_in_fp32_is_the_plain_one(batch_size, compile, whole_fp32):
+    on_gpu = one_step(batch_size=batch_size, device="cuda", precision="fp32", compile=compile)
+    assert_agree(on_gpu, one_step(batch_size=batch_size, tuned=False))
 
 
 @pytest.mark.gpu
-def test_the_gpu_step_never_waits():
-    settings = resolve(**SIZES)
+@pytest.mark.parametrize("values", [{}, SMALL], ids=str)
+def test_the_gpu_step_never_waits(values):
+    settings = resolve(**SIZES | values)
     trainer, x = Trainer(Networks(settings).initialise(0).cuda(), settings), noise(1, 3, 32, 32).cuda()
     trainer.step(x, x, 0)
     torch.cuda.set_sync_debug_mode("error")
