@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Tally', 'save_state', 'Saved', 'read_state', 'restore_state', 'Stopped', 'stop_requests']
 
-# %% ../nbs/lib/26_checkpoints.ipynb #8696197f
+# %% ../nbs/lib/26_checkpoints.ipynb #28fe5772
 import json
 import os
 import signal
@@ -14,7 +14,6 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import safetensors.torch
-import torch
 from torch import Tensor
 
 from .files import write_bytes
@@ -45,13 +44,12 @@ class Tally:
             os.fsync(file.fileno())
         self.logged, self.sums = self.step, {}
 
-# %% ../nbs/lib/26_checkpoints.ipynb #b6af193c
+# %% ../nbs/lib/26_checkpoints.ipynb #718b16cf
 def save_state(run: Run, trainer: Trainer, tally: Tally) -> None:
     "Write `resume.safetensors`."
     tensors = {f"weights/{name}": value for name, value in trainer.networks.state_dict().items()}
     for half in trainer.working.halves:
-        for name, moments in half.moments().items():
-            tensors |= {f"{kind}/{name}": value for kind, value in moments.items()}
+        tensors |= half.moments()
     tensors |= {f"pool/{name}": pool for name, pool in trainer.pools.items()}
     tensors |= {f"sum/{name}": total for name, total in tally.sums.items()}
     write_tensors(run.resume_file, tensors, {"step": tally.step, "seconds": tally.seconds, "logged": tally.logged})
@@ -81,14 +79,7 @@ def restore_state(saved: Saved, trainer: Trainer) -> Tally:
 
     trainer.working.load(group("weights"))
     for half in trainer.working.halves:
-        for name, moments in half.moments().items():
-            for kind in "exp_avg", "exp_avg_sq", "momentum":
-                if f"{kind}/{name}" in stored:  # the moments take the weight's layout, which the file doesn't keep
-                    moments[kind] = torch.empty_like(half.weights[name]).copy_(stored[f"{kind}/{name}"])
-            if f"step/{name}" in stored:  # the fused Adam counts on the device
-                moments["step"] = stored[f"step/{name}"].to(
-                    trainer.device if trainer.settings.tuned else "cpu", copy=True
-                )
+        half.remember({key: value for key, value in stored.items() if not key.startswith("weights/")})
     for name, pool in trainer.pools.items():
         pool.copy_(stored[f"pool/{name}"])
     sums = {name: total.to(trainer.device, copy=True) for name, total in group("sum").items()}

@@ -78,7 +78,7 @@ def tasks(datasets: list[str]) -> list[Task]:
     "Both directions of each dataset."
     return [Task(dataset, direction) for dataset in datasets for direction in DIRECTIONS]
 
-# %% ../nbs/lib/44_evidence.ipynb #5c5f969d
+# %% ../nbs/lib/44_evidence.ipynb #49f8d3d3
 class Reporting(Options):
     "Which stored results are meant."
 
@@ -159,6 +159,10 @@ class Evidence:
         "One measure of one method."
         return Sample({seed: score[measure] for seed, score in self.scores(task, method).items() if measure in score})
 
+    def spills(self, task: Task, method: str) -> dict[int, list[float]]:
+        "For each seed, each test image's change where none is wanted."
+        return {seed: score["per_image"]["spill"] for seed, score in self.scores(task, method).items()}
+
     def by_masks(self, dataset: str) -> bool:
         "Whether `dataset` is scored from its masks."
         return self.options.extractor_for(dataset) == "masks"
@@ -166,6 +170,10 @@ class Evidence:
     def quality(self, dataset: str) -> list[str]:
         "The measures that stand for a translation's quality; lower is better."
         return ["coat_left", "background_change"] if self.by_masks(dataset) else ["fid", "kid"]
+
+    def spill(self, dataset: str) -> str:
+        "The measure that is the mean of `spills`."
+        return "background_change" if self.by_masks(dataset) else "border_change"
 
     def shortcuts(self, dataset: str) -> list[str]:
         "The measures of a shortcut; lower is better."

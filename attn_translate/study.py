@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Study', 'split_options', 'Job', 'plan', 'slots', 'overview']
 
-# %% ../nbs/lib/45_study.ipynb #bc109323
+# %% ../nbs/lib/45_study.ipynb #4e594a2b
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,7 +21,7 @@ from .extractors import Extractor, default_extractor
 from .files import absolute, read_json
 from .hardware import choose_device, running_on
 from .options import Several, UserError
-from .results import check_comparable, identity, read_results, result_path
+from .results import PICTURED_METHODS, check_comparable, identity, read_results, result_path
 from .runs import Run, default_run_dir
 from .scoring import scored_images
 from .timing import median_seconds, stepper
@@ -60,7 +60,7 @@ def split_options(values: dict[str, Any]) -> tuple[Study, dict[str, Any]]:
     shared |= {name: str(absolute(shared[name])) for name in ("data_dir", "init") if name in shared}
     return Study.parse({name: value for name, value in values.items() if name in Study.model_fields}), shared
 
-# %% ../nbs/lib/45_study.ipynb #2eb3208b
+# %% ../nbs/lib/45_study.ipynb #07a738cb
 @dataclass(frozen=True)
 class Job:
     "One run, with the parameters of its two notebooks."
@@ -87,7 +87,7 @@ def _job(study: Study, settings: Settings, shared: dict[str, Any], dataset: Data
         return Job(label, settings, {}, {}, steps, done=False)
     settings = settle(settings, dataset)
     sheets, path = (
-        settings.seed == study.seeds[0] and settings.method in ("cyclegan", "attention"),
+        settings.seed == study.seeds[0] and settings.method in PICTURED_METHODS,
         result_path(results_dir, identity(settings, dataset)),
     )
     stored = read_json(path) if path.exists() else None

@@ -17,7 +17,7 @@ from .layers import tuned_copy
 from .muon import Muon, suits_muon
 from .networks import Networks
 
-# %% ../nbs/lib/15_tuning.ipynb #3f306d71
+# %% ../nbs/lib/15_tuning.ipynb #18f912d1
 class Half:
     "A generator and its judge. The two halves can be updated side by side."
 
@@ -28,21 +28,28 @@ class Half:
         self.twins: list[Tensor] = [copy.get_parameter(name) for name in self.weights]
         inner = {name: weight for name, weight in self.weights.items() if settings.muon_lr and suits_muon(weight)}
         rest = [weight for name, weight in self.weights.items() if name not in inner]
-        self.optimisers: list[torch.optim.Optimizer] = [
-            torch.optim.Adam(rest, settings.lr, (settings.beta1, 0.999), fused=settings.tuned or None)
-        ]
+        self.adam = torch.optim.Adam(rest, settings.lr, (settings.beta1, 0.999), fused=settings.tuned or None)
+        self.optimisers: list[torch.optim.Optimizer] = [self.adam]
         if inner:
             self.optimisers.append(Muon(inner.values(), settings.muon_lr, settings.beta1, self.twins[0].dtype))
+        self._owners = {name: self.optimisers[name in inner] for name in self.weights}
 
-    def moments(self) -> dict[str, dict[str, Tensor]]:
-        "What the optimisers remember of each weight; writing to it changes them."
-        return {
-            name: optimiser.state[weight]
-            for optimiser in self.optimisers
-            for group in optimiser.param_groups
-            for name, weight in self.weights.items()
-            if any(weight is own for own in group["params"])
-        }
+    def moments(self) -> dict[str, Tensor]:
+        "What the optimisers remember, by `kind/name` of each weight."
+        states = {name: self._owners[name].state[weight] for name, weight in self.weights.items()}
+        return {f"{kind}/{name}": value for name, state in states.items() for kind, value in state.items()}
+
+    def remember(self, moments: Mapping[str, Tensor]) -> None:
+        "Take back those of `moments` that belong to this half."
+        for key, value in moments.items():
+            kind, _, name = key.partition("/")
+            if (weight := self.weights.get(name)) is None:
+                continue
+            if kind == "step":  # the fused Adam counts on the device
+                own = value.to(weight.device if self.adam.defaults["fused"] else "cpu", copy=True)
+            else:  # a moment takes its weight's layout, which a file doesn't keep
+                own = torch.empty_like(weight).copy_(value)
+            self._owners[name].state[weight][kind] = own
 
     def collect(self, generator: list[Tensor], more: list[Tensor], judge: list[Tensor]) -> None:
         "Take the generator's gradients from the two cycles, and the judge's."
@@ -59,7 +66,7 @@ class Half:
         "One step along the collected gradients, with Adam at the rate `lr` and Muon in proportion."
         for optimiser in self.optimisers:
             for group in optimiser.param_groups:
-                group["lr"] = lr * (optimiser.defaults["lr"] / self.optimisers[0].defaults["lr"])
+                group["lr"] = lr * (optimiser.defaults["lr"] / self.adam.defaults["lr"])
             optimiser.step()
         self.refresh()
 

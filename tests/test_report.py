@@ -12,13 +12,14 @@ from hypothesis import strategies as st
 from attn_translate import UserError
 from attn_translate.config import resolve
 from attn_translate.evidence import Evidence, Reporting, Sample
+from attn_translate.questions import mask_table, spread_table
 from attn_translate.report import report
 from attn_translate.results import result_path
 from attn_translate.tables import all_tables
-from attn_translate.verdicts import verdicts
+from attn_translate.verdicts import grounds, verdicts
 
 
-def store(outputs, dataset, method, values, **settings):
+def store(outputs, dataset, method, values, spill=(1, 2, 3, 4), **settings):
     for seed, value in enumerate(values):
         how = {
             "extractor": "inception-imagenet",
@@ -28,7 +29,7 @@ def store(outputs, dataset, method, values, **settings):
             "reference_images": 5,
         }
         measures = dict.fromkeys(["fid", "kid", "source_share", "noise_damage"], value) | {
-            "per_image": {"spill": [1, 2, 3, 4]}
+            "per_image": {"spill": spill}
         }
         result = {
             "format_version": 1,
@@ -37,6 +38,7 @@ def store(outputs, dataset, method, values, **settings):
             "data": {"train": "x", "trainA": 6, "trainB": 7},
             "scores": [how | measures | {"direction": direction} for direction in ("AtoB", "BtoA")],
             "sheets": {},
+            "hardware": {"name": "abacus" if method == "cyclegan" else "slide rule"},
             "log": {"step": [1], "seconds": [1], "lr": [1], "cycle_AtoB": [1]},
         }
         (path := result_path(outputs / "results", result)).parent.mkdir(parents=True, exist_ok=True)
@@ -87,6 +89,35 @@ def test_verdicts_follow_the_intervals(tmp_path):
         "supported",
     ]
     assert list(found["Comparisons"]) == [4, 2, 4, 8, 10, 0, 2]
+
+
+def test_the_comparisons_are_those_of_the_verdicts(tmp_path):
+    store(tmp_path, "horse2zebra", "cyclegan", [100, 200, 300])
+    store(tmp_path, "horse2zebra", "attention", [99, 198, 297], spill=[1, 2, 3, 6])
+    store(tmp_path, "horse2zebra", "attention-4-blocks", [110, 210])
+    table = grounds(evidence(tmp_path))
+    rows = table.numbers.query("direction == 'AtoB'").set_index(["for", "second"]).sort_index()
+    assert list(rows.loc["Claim 1", "cyclegan"]["difference"]) == [-2, -2]
+    assert rows.loc["Claim 4"].loc["attention-4-blocks", ["pairs", "first_mean", "second_mean"]].tolist() == [
+        2,
+        148.5,
+        160,
+    ]
+    assert rows.loc["Claim 6"].loc["rare", "difference"] == pytest.approx(1 / 4 - 0.05)
+    assert table.notes[-1].endswith("slide rule (attention, attention-4-blocks) and abacus (cyclegan).")
+
+
+def test_gains_and_gaps_are_shares_of_cyclegans_fid(tmp_path):
+    store(tmp_path, "horse2zebra", "cyclegan", [90, 110])
+    store(tmp_path, "horse2zebra", "attention", [87, 105])
+    row = spread_table(evidence(tmp_path)).shown.iloc[0].tolist()
+    assert row == ["Horse → Zebra", 2, "20.0%", "-4.0% [-16.7%, +8.7%]", "-17.0%"]  # 27.94 for 33.66
+
+
+def test_the_mask_is_judged_on_cyclegans_failures(tmp_path):
+    for method, spill in ("cyclegan", [1, 9, 1, 1]), ("attention", [50, 8, 1, 1]), ("attention-masked", [1, 3, 70, 1]):
+        store(tmp_path, "horse2zebra", method, [1, 2], spill=spill)
+    assert mask_table(evidence(tmp_path)).shown["Means"][0] == "3.0, 8.0"
 
 
 def test_results_of_other_settings_never_share_a_table(tmp_path):
