@@ -92,7 +92,7 @@ def training_speed(settings: dict[str, Settings], device: torch.device, rounds: 
     seconds = median_seconds({name: stepper(each, device) for name, each in settings.items()}, rounds, turn=1)
     return compared(seconds).assign(gigabytes=[peak_gigabytes(each) for each in settings.values()])
 
-# %% ../nbs/lib/54_benchmark.ipynb #f4bab0b8
+# %% ../nbs/lib/54_benchmark.ipynb #db19a091
 @contextmanager
 def _scenes(count: int, size: int) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as scratch:
@@ -130,7 +130,7 @@ def translation_speed(settings: Settings, device: torch.device, options: Benchma
         }
         return pd.concat([compared(median_seconds(calls, options.rounds, turn=0)) for calls in (folder, command)])
 
-
+# %% ../nbs/lib/54_benchmark.ipynb #822513d2
 def scoring_speed(settings: Settings, device: torch.device, name: ExtractorName, options: Benchmark) -> pd.DataFrame:
     "The time to score two folders, and the FID that each way gives."
     from torchmetrics.image import FrechetInceptionDistance, KernelInceptionDistance

@@ -65,7 +65,7 @@ Protocol = Literal["test", "all"]
 Direction = Literal["AtoB", "BtoA"]
 DIRECTIONS: tuple[Direction, Direction] = ("AtoB", "BtoA")
 
-# %% ../nbs/lib/01_config.ipynb #bd6f2548
+# %% ../nbs/lib/01_config.ipynb #14ed1fe5
 CIRCUMSTANCES = {
     "dataset",
     "data_dir",
@@ -86,7 +86,7 @@ class Machine(Options):
     device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$", description="auto, cpu, mps, cuda or cuda:N")
     threads: int = Field(0, ge=0, le=1024, description="CPU threads; 0 leaves the choice to torch")
 
-
+# %% ../nbs/lib/01_config.ipynb #46da46b2
 class Settings(Machine):
     "Everything that decides a training run. Make one with `resolve`."
 
@@ -211,7 +211,7 @@ def resolve(**values: Any) -> Settings:
         layers.pop("steps", None)
     return Settings.parse(layers | given)
 
-# %% ../nbs/lib/01_config.ipynb #a11208c2
+# %% ../nbs/lib/01_config.ipynb #5581f47b
 class Scoring(Machine):
     "How two sets of images are compared."
 
@@ -242,7 +242,7 @@ class Evaluation(Scoring):
     results_dir: str | None = Field(None, description="also store the result there for a report, as in outputs/results")
     sheets: bool = Field(True, description="with results_dir, store the pictures that the report's figures need")
 
-
+# %% ../nbs/lib/01_config.ipynb #5d5bb788
 class OneWay(Options):
     "Which of a model's generators is meant."
 

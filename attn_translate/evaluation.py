@@ -20,7 +20,7 @@ from .runs import Run, read_networks
 from .scoring import feature_score, masked_score, scored_images
 from .training import check_same_run
 
-# %% ../nbs/lib/41_evaluation.ipynb #a53d4aef
+# %% ../nbs/lib/41_evaluation.ipynb #3160486d
 def dataset_of(run: Run, moved_to: str | None = None) -> Dataset:
     "The dataset that a finished run was trained on."
     settings = run.settings
@@ -34,7 +34,7 @@ def dataset_of(run: Run, moved_to: str | None = None) -> Dataset:
     check_same_run(run, settings, dataset)
     return dataset
 
-
+# %% ../nbs/lib/41_evaluation.ipynb #1661a6c0
 def evaluate(run_dir: PathLike, **values: Any) -> list[dict[str, Any]]:
     "Score a run in both directions, add the scores to its `metrics.json`, and return them."
     options, run = Evaluation.parse(values), Run(run_dir)

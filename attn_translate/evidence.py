@@ -78,7 +78,7 @@ def tasks(datasets: list[str]) -> list[Task]:
     "Both directions of each dataset."
     return [Task(dataset, direction) for dataset in datasets for direction in DIRECTIONS]
 
-# %% ../nbs/lib/44_evidence.ipynb #49f8d3d3
+# %% ../nbs/lib/44_evidence.ipynb #4561a98d
 class Reporting(Options):
     "Which stored results are meant."
 
@@ -104,7 +104,7 @@ class Reporting(Options):
             score["direction"]: score for score in result["scores"] if (score["extractor"], score["protocol"]) == wanted
         }
 
-
+# %% ../nbs/lib/44_evidence.ipynb #e0b414a6
 class Evidence:
     "The stored results that a report is made from."
 

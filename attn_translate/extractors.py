@@ -22,7 +22,7 @@ from .hardware import choose_dtype, keep_freed_memory
 from .layers import memory_layout
 from .options import UserError
 
-# %% ../nbs/lib/35_extractors.ipynb #fce8754c
+# %% ../nbs/lib/35_extractors.ipynb #5bcdc430
 INCEPTION_URL = (
     "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/weights-inception-2015-12-05-6726825d.pth"
 )
@@ -55,7 +55,7 @@ def _inception_imagenet(weights: Path | None) -> _Loaded:
         _normalised(interpolate(images.float(), (299, 299), mode="bilinear"), config.mean, config.std)
     )
 
-
+# %% ../nbs/lib/35_extractors.ipynb #632de028
 def _dinov2(weights: Path | None) -> _Loaded:
     from timm.data import constants
     from transformers import Dinov2Model, logging

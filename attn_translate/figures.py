@@ -80,7 +80,7 @@ def panels(content: list[tuple[str, Rows]], caption: str, columns: int = 4) -> F
         _panel(part, title, rows, columns)
     return figure
 
-# %% ../nbs/lib/52_figures.ipynb #7ba84041
+# %% ../nbs/lib/52_figures.ipynb #810fec46
 def _worst(values: list[float]) -> list[int]:
     return sorted(range(len(values)), key=lambda i: -values[i])
 
@@ -106,7 +106,7 @@ def _chosen(
             content.append((str(task), {}))
     return panels(content, f"{caption} Preset {evidence.options.preset}.")
 
-
+# %% ../nbs/lib/52_figures.ipynb #db0fc3cc
 def shortcuts_figure(evidence: Evidence) -> Figure:
     "Figure 1."
     caption = (
@@ -150,7 +150,7 @@ def failures_figure(evidence: Evidence) -> Figure:
         evidence, evidence.foreground, ["cyclegan", "attention"], amplified_most, caption, ["attention-masked"]
     )
 
-# %% ../nbs/lib/52_figures.ipynb #1b5c722a
+# %% ../nbs/lib/52_figures.ipynb #725ba480
 def _example(evidence: Evidence) -> tuple[Pictures | None, str]:
     task = Task(evidence.ablated, "AtoB")
     found = pictures(evidence, task).get("attention")
@@ -183,7 +183,7 @@ def layers_figure(evidence: Evidence) -> Figure:
         axes.set_title(name, fontweight="bold" if name == used else "normal")
     return figure
 
-
+# %% ../nbs/lib/52_figures.ipynb #5971f891
 @house_style()
 def system_figure(evidence: Evidence) -> Figure:
     "Figure 3."

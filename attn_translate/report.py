@@ -20,7 +20,7 @@ from .questions import mask_table, spread_table
 from .tables import MEASURES, all_tables
 from .verdicts import grounds, verdicts
 
-# %% ../nbs/lib/53_report.ipynb #dc8d4224
+# %% ../nbs/lib/53_report.ipynb #64abf093
 @house_style()
 def training_curves(evidence: Evidence) -> Figure:
     "The loss terms of `cyclegan` and `attention` on each dataset."
@@ -48,7 +48,7 @@ def training_curves(evidence: Evidence) -> Figure:
         row[0].set_ylabel(dataset)
     return figure
 
-
+# %% ../nbs/lib/53_report.ipynb #c78adb2d
 @house_style()
 def seed_plot(evidence: Evidence) -> Figure:
     "The main score of each seed."

@@ -92,12 +92,12 @@ def default_run_dir(dataset: str, settings: Settings, outputs: Path | None = Non
         / f"seed{settings.seed}"
     )
 
-# %% ../nbs/lib/25_runs.ipynb #747ff91a
+# %% ../nbs/lib/25_runs.ipynb #82ba5c78
 def merged_scores(old: list[dict[str, Any]], new: list[dict[str, Any]]) -> list[dict[str, Any]]:
     "Both lists, where a new score takes the place of an old one by the same method."
     return list({(score["extractor"], score["protocol"], score["direction"]): score for score in old + new}.values())
 
-
+# %% ../nbs/lib/25_runs.ipynb #a6f43861
 class Run:
     "A run folder. It can be given wherever a path is taken."
 

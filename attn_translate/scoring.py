@@ -66,7 +66,7 @@ def translations(
             done += len(inputs)
             yield results
 
-# %% ../nbs/lib/39_scoring.ipynb #616aebee
+# %% ../nbs/lib/39_scoring.ipynb #a3d5691a
 PROBE_IMAGES = 500
 
 
@@ -77,7 +77,7 @@ def _means(measures: dict[str, list[float]]) -> dict[str, Any]:
 def _per_image(count: int, **measures: list[float]) -> dict[str, Any]:
     return {"per_image": {name: [round(value, 3) for value in values[:count]] for name, values in measures.items()}}
 
-
+# %% ../nbs/lib/39_scoring.ipynb #4dbcfb56
 def feature_score(
     networks: Networks, dataset: Dataset, direction: Direction, size: int, extractor: Extractor, protocol: Protocol
 ) -> dict[str, Any]:

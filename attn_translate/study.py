@@ -60,7 +60,7 @@ def split_options(values: dict[str, Any]) -> tuple[Study, dict[str, Any]]:
     shared |= {name: str(absolute(shared[name])) for name in ("data_dir", "init") if name in shared}
     return Study.parse({name: value for name, value in values.items() if name in Study.model_fields}), shared
 
-# %% ../nbs/lib/45_study.ipynb #07a738cb
+# %% ../nbs/lib/45_study.ipynb #be4db6d3
 @dataclass(frozen=True)
 class Job:
     "One run, with the parameters of its two notebooks."
@@ -108,7 +108,7 @@ def _job(study: Study, settings: Settings, shared: dict[str, Any], dataset: Data
     evaluate |= {"extractor_weights": study.extractor_weights and str(absolute(study.extractor_weights))}
     return Job(label, settings, train, evaluate, 0 if done else (settings.steps or 0) - run.step, done)
 
-
+# %% ../nbs/lib/45_study.ipynb #5df1f3e9
 def plan(study: Study, shared: dict[str, Any]) -> list[Job]:
     "Every run of a study, checked against what is stored."
     wanted = {

@@ -117,7 +117,7 @@ def scores_table(scores: list[dict[str, Any]]) -> pd.DataFrame:
     )
     return table.map(lambda value: "" if pd.isna(value) else f"{value:.4g}" if isinstance(value, float) else value)
 
-# %% ../nbs/lib/48_tables.ipynb #f714a0b7
+# %% ../nbs/lib/48_tables.ipynb #056fd811
 def _machines(evidence: Evidence, dataset: str) -> str:
     used: dict[str, set[str]] = defaultdict(set)
     for result in evidence.results:
@@ -143,7 +143,7 @@ def how_scored(evidence: Evidence, dataset: str) -> str:
         f"on {counts[0]} images from A to B and {counts[1]} from B to A. Trained on {_machines(evidence, dataset)}."
     )
 
-
+# %% ../nbs/lib/48_tables.ipynb #82fd8d46
 def table(
     evidence: Evidence, title: str, datasets: list[str], measures: Callable[[str], list[str]], methods: list[str]
 ) -> Table:
@@ -179,7 +179,7 @@ def table(
     counts = dict.fromkeys(("image_size", "images", "reference_images"), "Int64")
     return Table(f"{title} (preset {evidence.options.preset})", text, pd.DataFrame(rows).astype(counts), notes)
 
-
+# %% ../nbs/lib/48_tables.ipynb #f5e984af
 def all_tables(evidence: Evidence) -> dict[str, Table]:
     "The tables, by the names of their files."
     pair, quality = ["cyclegan", "attention"], evidence.quality

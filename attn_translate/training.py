@@ -91,7 +91,7 @@ def first_networks(settings: Settings) -> Networks:
             judge.backbone.take(resnet)
     return networks
 
-# %% ../nbs/lib/32_training.ipynb #897e854f
+# %% ../nbs/lib/32_training.ipynb #62dde8ef
 def claim(run: Run, settings: Settings, dataset: Dataset, held: ExitStack) -> Networks | Saved | None:
     "Check everything and lock the folder; gives first networks, a state to go on from, or `None` if the run is over."
 
@@ -131,7 +131,7 @@ def begin(run: Run, trainer: Trainer, tally: Tally, dataset: Dataset) -> None:
         file=sys.stderr,
     )
 
-
+# %% ../nbs/lib/32_training.ipynb #e01c889f
 def train(**values: Any) -> Run:
     "Train with the given settings, or go on where the same call stopped, and return the finished run."
     settings = resolve(**values)

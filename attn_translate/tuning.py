@@ -17,7 +17,7 @@ from .layers import tuned_copy
 from .muon import Muon, suits_muon
 from .networks import Networks
 
-# %% ../nbs/lib/15_tuning.ipynb #18f912d1
+# %% ../nbs/lib/15_tuning.ipynb #b17b1240
 class Half:
     "A generator and its judge. The two halves can be updated side by side."
 
@@ -70,7 +70,7 @@ class Half:
             optimiser.step()
         self.refresh()
 
-
+# %% ../nbs/lib/15_tuning.ipynb #c7d4aa9c
 class WorkingCopy:
     "The networks that the passes run on, and the optimisers of the fp32 weights behind them."
 
