@@ -16,7 +16,7 @@ from .config import DIRECTIONS, METHODS
 from .documents import Table
 from .evidence import WITHOUT_FOREGROUND, Evidence, Task, tasks
 
-# %% ../nbs/lib/48_tables.ipynb #63daab34
+# %% ../nbs/lib/48_tables.ipynb #224e4003
 PAPER: dict[tuple[str, str], dict[str, tuple[float, float]]] = {
     ("horse2zebra", "fid"): {
         "cyclegan": (33.66, 64.57),
@@ -46,7 +46,7 @@ MEASURES = {  # the name in print, and the decimals
     "mask_overlap": ("Its overlap with the true one", 3),
     "source_share": ("Share still source", 3),
     "reconstruction_error": ("Reconstruction error", 1),
-    "noise_damage": ("Noise damage", 2),
+    "noise_damage": ("Noise damage", 3),
     "border_change": ("Border change", 1),
     "partner_error": ("Error against the partner", 1),
     "amplified": ("Share of amplified failures", 3),
