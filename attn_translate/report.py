@@ -91,7 +91,7 @@ def seed_plot(evidence: Evidence) -> Figure:
         axes.set_yticks(range(len(methods)), methods)
     return figure
 
-# %% ../nbs/lib/53_report.ipynb #0fd51711
+# %% ../nbs/lib/53_report.ipynb #1dc4bb21
 class Report(NamedTuple):
     "The tables, and the paths of the figures, by name."
 
@@ -112,11 +112,11 @@ def report(**values: Any) -> Report:
     other = any(options.extractor_for(name) != usual.extractor_for(name) for name in evidence.stored)
     place = "-".join([options.preset, *[str(options.extractor)] * other, *["all"] * (options.protocol == "all")])
     tables = {"verdicts": verdicts(evidence)} | all_tables(evidence)
-    tables |= {
-        "table-spread": spread_table(evidence),
-        "table-mask": mask_table(evidence),
-        "comparisons": grounds(evidence),
-    }
+    if not all(map(evidence.by_masks, evidence.stored)):
+        tables["table-spread"] = spread_table(evidence)
+    if evidence.runs(evidence.ablated, "attention-masked"):
+        tables["table-mask"] = mask_table(evidence)
+    tables["comparisons"] = grounds(evidence)
     for name, table in tables.items():
         table.save(options.folder / "tables" / place / name)
     drawn = {
