@@ -49,13 +49,13 @@ def compared(seconds: dict[str, float]) -> pd.DataFrame:
     table = pd.DataFrame({"seconds": seconds})
     return table.assign(speed=table["seconds"].iloc[0] / table["seconds"]).round({"seconds": 4, "speed": 2})
 
-# %% ../nbs/lib/54_benchmark.ipynb #3b23f318
+# %% ../nbs/lib/54_benchmark.ipynb #2bb50c86
 def rivals(**values: Any) -> dict[str, Settings]:
     "The plain baseline, and the tuned path without and with the term."
     tuned = resolve(**{"preset": "paper"} | values)
     tuned = tuned.model_copy(update={"steps": tuned.steps or 1334 * tuned.epochs})  # as long as on horse2zebra
     cyclegan = tuned.model_copy(update={"method": "cyclegan", "attention_weight": 0.0, "mask": False})
-    plain = cyclegan.model_copy(update={"tuned": False, "compile": "off"})
+    plain = cyclegan.model_copy(update={"tuned": False, "compile": "off", "cuda_graphs": False})
     return {"plain cyclegan": plain, "tuned cyclegan": cyclegan, f"tuned {tuned.method}": tuned}
 
 

@@ -86,7 +86,7 @@ def compile_pass(
         return None
     return [bind(cycle) for cycle in cycles]
 
-# %% ../nbs/lib/13_compiling.ipynb #9cd50589
+# %% ../nbs/lib/13_compiling.ipynb #1a94fcb6
 def capture(function: Callable[..., _Result], images: list[Tensor]) -> Callable[..., _Result]:
     "`function` as a CUDA graph, for `images` like these."
     slots, graph, side = [image.clone() for image in images], torch.cuda.CUDAGraph(), torch.cuda.Stream()
@@ -95,7 +95,7 @@ def capture(function: Callable[..., _Result], images: list[Tensor]) -> Callable[
         for _ in range(3):  # cuDNN chooses its kernels, which can't happen while recording
             function(*slots)
     torch.cuda.current_stream().wait_stream(side)
-    with torch.cuda.graph(graph, stream=side, capture_error_mode="thread_local"):  # cuBLAS has one scratch per stream
+    with torch.cuda.graph(graph):
         result = function(*slots)
 
     def replay(*images: Tensor) -> _Result:

@@ -18,7 +18,7 @@ from .config import DIRECTIONS, Settings
 from .hardware import take_threads
 from .networks import Networks
 
-# %% ../nbs/lib/16_lanes.ipynb #730904d5
+# %% ../nbs/lib/16_lanes.ipynb #ad63e770
 _Result = TypeVar("_Result")
 
 
@@ -27,26 +27,15 @@ class Lanes:
 
     def __init__(self, device: torch.device, settings: Settings) -> None:
         self.threads, self.pool = torch.get_num_threads(), None
-        graphs = settings.tuned and settings.cuda_graphs and device.type == "cuda"
-        self.streams = [torch.cuda.Stream(device) for _ in range(2 if graphs else 0)]
         if settings.tuned and device.type == "cpu" and self.threads % 2 == 0:
             self.threads //= 2
             self.pool = ThreadPoolExecutor(2, initializer=take_threads, initargs=(self.threads,))
 
     def __call__(self, function: Callable[..., _Result], *pairs: Sequence[Any]) -> list[_Result]:
         "`map(function, *pairs)`."
-        if not self.streams:
-            return list(self.pool.map(function, *pairs) if self.pool else map(function, *pairs))
-        results, main = [], torch.cuda.current_stream(self.streams[0].device)
-        for stream, *arguments in zip(self.streams, *pairs, strict=True):
-            stream.wait_stream(main)
-            with torch.cuda.stream(stream):
-                results.append(function(*arguments))
-        for stream in self.streams:
-            main.wait_stream(stream)
-        return results
+        return list(self.pool.map(function, *pairs) if self.pool else map(function, *pairs))
 
-# %% ../nbs/lib/16_lanes.ipynb #45e1d44e
+# %% ../nbs/lib/16_lanes.ipynb #49ac175a
 class BothCycles(Generic[_Result]):
     "`function(cycle, *images, settings=...)` for both cycles, on images like `examples`."
 
@@ -69,7 +58,7 @@ class BothCycles(Generic[_Result]):
             }
             if len(calls := [both[i] for i, own in enumerate(each) if (both := built[own])]) == 2:
                 self.calls, self.compiled = calls, True
-        if lanes.streams:
+        if settings.cuda_graphs and device.type == "cuda":
             self.calls = [capture(call, examples) for call in self.calls]
 
     def __call__(self, *pairs: Sequence[Tensor]) -> list[_Result]:

@@ -14,7 +14,7 @@ from torch.nn.functional import batch_norm, conv2d, conv_transpose2d, linear, pa
 
 from .networks import Generator
 
-# %% ../nbs/lib/11_layers.ipynb #338af238
+# %% ../nbs/lib/11_layers.ipynb #30bb8941
 class PerImageNorm(nn.Module):
     "Instance norm that keeps the memory layout of its input."
 
@@ -29,9 +29,6 @@ class PerImageNorm(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         if x.shape[0] == 1:
             return batch_norm(x, None, None, self.one, self.zero, training=True)
-        if x.is_cuda:
-            variance, mean = torch.var_mean(wide := x.float(), (2, 3), correction=0, keepdim=True)
-            return ((wide - mean) * (variance + 1e-5).rsqrt()).to(x.dtype)
         return torch.cat([self.forward(image) for image in x.split(1)])
 
 # %% ../nbs/lib/11_layers.ipynb #f730b1ef

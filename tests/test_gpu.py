@@ -25,9 +25,10 @@ def assert_follows(run, other):
 
 
 @pytest.mark.parametrize("values", [{}, SMALL | {"width": 8, "batch_size": 2}], ids=str)
-def test_a_run_follows_the_plain_one(recipe, values, tmp_path, random_resnet):
-    replayed = train(**recipe | values | {"device": "cuda"}, run_dir=tmp_path / "replayed")
-    assert_follows(replayed, train(**recipe | values, tuned=False, run_dir=tmp_path / "plain"))
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_run_follows_the_plain_one(recipe, values, graphs, tmp_path, random_resnet):
+    on_gpu = train(**recipe | values | {"device": "cuda"}, cuda_graphs=graphs, run_dir=tmp_path / "gpu")
+    assert_follows(on_gpu, train(**recipe | values, tuned=False, run_dir=tmp_path / "plain"))
 
 
 @pytest.mark.parametrize(("first", "then"), [("cuda", "cuda"), ("cuda", "cpu"), ("cpu", "cuda")])
