@@ -1,7 +1,7 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
-.PHONY: install demo test
+.PHONY: install demo report test
 
 install: .venv/installed
 
@@ -13,6 +13,11 @@ install: .venv/installed
 demo: install
 	.venv/bin/papermill nbs/train.ipynb out.ipynb -p seed 43
 	@echo "The pictures are in out.ipynb and in outputs/runs/shapes/demo/attention/seed43/samples/."
+
+report: install
+	.venv/bin/papermill nbs/report.ipynb out.ipynb -p preset demo
+	.venv/bin/papermill nbs/report.ipynb out.ipynb
+	.venv/bin/papermill nbs/report.ipynb out.ipynb -p extractor dinov2
 
 # pytest includes the check that attn_translate/ is what the notebooks export.
 test: install

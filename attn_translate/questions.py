@@ -38,7 +38,7 @@ def _shares(evidence: Evidence, task: Task) -> dict[str, Any]:
         "paper_other_protocol": theirs / baseline - 1,
     }
 
-# %% ../nbs/lib/51_questions.ipynb #2bda315f
+# %% ../nbs/lib/51_questions.ipynb #e489fb55
 def spread_table(evidence: Evidence) -> Table:
     "CycleGAN's spread, our change of FID, and the paper's."
     rows = [_shares(evidence, task) for task in tasks(evidence.stored)]
@@ -61,7 +61,7 @@ def spread_table(evidence: Evidence) -> Table:
         "All are shares of CycleGAN's FID. The gap is the mean absolute difference between two of its seeds.",
         *(how_scored(evidence, dataset) for dataset in evidence.stored),
         "† From the figures printed in the paper: one run each, at 256 px, with another extractor and protocol. FID on "
-        "few images has a floor that no method can lower, which makes our shares smaller than theirs would be.",
+        "few images has a floor that no method can lower, so shares under different protocols compare only roughly.",
     ]
     title = f"The paper's gains and the spread of seeds (preset {evidence.options.preset})"
     return Table(title, pd.DataFrame(text), pd.DataFrame(rows), notes)

@@ -8,12 +8,13 @@ import pytest
 import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
+from support import ROOT, contents
 
 from attn_translate import UserError
 from attn_translate.config import resolve
 from attn_translate.evidence import Evidence, Reporting, Sample
 from attn_translate.questions import mask_table, spread_table
-from attn_translate.report import report
+from attn_translate.report import report, report_tables
 from attn_translate.results import result_path
 from attn_translate.tables import all_tables
 from attn_translate.verdicts import grounds, verdicts
@@ -133,3 +134,16 @@ def test_a_datasets_name_stays_text(tmp_path):
     md, tex, csv = ((tmp_path / "tables/small" / f"table-1.{kind}").read_text() for kind in ("md", "tex", "csv"))
     assert r"=1+1\|\<b\>\$\\oops\$\_" in md and r"\oops" not in tex
     assert f"'{name}" in set(pd.read_csv(io.StringIO(csv))["dataset"])
+
+
+@pytest.mark.parametrize(
+    ("place", "options"), [("demo", {"preset": "demo"}), ("small", {}), ("small-dinov2", {"extractor": "dinov2"})]
+)
+def test_the_committed_tables_are_those_of_the_committed_results(place, options, tmp_path):
+    for name, table in report_tables(Evidence(Reporting(**options))).items():
+        table.save(tmp_path / name)
+    rebuilt, committed = (
+        {path.name: text for path, text in contents(folder).items()}
+        for folder in (tmp_path, ROOT / "outputs/tables" / place)
+    )
+    assert rebuilt == committed
