@@ -22,7 +22,7 @@ from .questions import mask_table, spread_table
 from .tables import MEASURES, all_tables
 from .verdicts import grounds, verdicts
 
-# %% ../nbs/lib/53_report.ipynb #64abf093
+# %% ../nbs/lib/53_report.ipynb #516a8adb
 @house_style()
 def training_curves(evidence: Evidence) -> Figure:
     "The loss terms of `cyclegan` and `attention` on each dataset."
@@ -45,7 +45,12 @@ def training_curves(evidence: Evidence) -> Figure:
         for axes, term in zip(row, terms, strict=True):
             if logs:
                 draw_term(
-                    axes, pd.concat(logs, ignore_index=True), term, "method", methods, legend=axes is figure.axes[0]
+                    axes,
+                    pd.concat(logs, ignore_index=True),
+                    term,
+                    "method",
+                    methods,
+                    legend=axes is figure.axes[len(terms) - 1],
                 )
         row[0].set_ylabel(dataset)
     return figure
@@ -93,7 +98,7 @@ def seed_plot(evidence: Evidence) -> Figure:
         axes.set_yticks(range(len(methods)), methods)
     return figure
 
-# %% ../nbs/lib/53_report.ipynb #e928369e
+# %% ../nbs/lib/53_report.ipynb #411f49b0
 class Report(NamedTuple):
     "The tables, and the paths of the figures, by name."
 
@@ -104,8 +109,8 @@ class Report(NamedTuple):
         "Everything, as objects that a notebook shows."
         from IPython.display import Image
 
-        def jpeg(path: Path) -> Image:  # a third of the PNG's size
-            read_image(path).save(file := io.BytesIO(), "JPEG", quality=80)
+        def jpeg(path: Path) -> Image:  # which keeps a notebook with all figures under a megabyte
+            read_image(path).save(file := io.BytesIO(), "JPEG", quality=60, optimize=True)
             return Image(file.getvalue(), format="jpeg")
 
         return [*self.tables.values(), *map(jpeg, self.figures.values())]
