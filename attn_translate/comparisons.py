@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Comparison', 'between', 'comparison_table']
 
-# %% ../nbs/lib/49_comparisons.ipynb #06a8fb1c
+# %% ../nbs/lib/49_comparisons.ipynb #a28edb6e
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -11,7 +11,7 @@ import pandas as pd
 
 from .documents import Table
 from .evidence import Evidence, Sample, Task
-from .tables import MEASURES, how_scored, rounded
+from .tables import MEASURES, how_scored, rounded, with_interval
 
 # %% ../nbs/lib/49_comparisons.ipynb #d799412c
 class Comparison(NamedTuple):
@@ -51,7 +51,7 @@ def between(evidence: Evidence, task: Task, measure: str, first: str, second: st
     samples = (evidence.sample(task, method, measure) for method in (first, second))
     return Comparison(task, measure, (first, second), *samples)
 
-# %% ../nbs/lib/49_comparisons.ipynb #bf6b88cb
+# %% ../nbs/lib/49_comparisons.ipynb #b89d4904
 def _shown(comparison: Comparison) -> dict[str, str]:
     row = comparison.numbers()
     return {
@@ -60,8 +60,7 @@ def _shown(comparison: Comparison) -> dict[str, str]:
         "Rivals": ", ".join(comparison.names),
         "Seeds": str(row["pairs"]),
         "Means": rounded(row, "{}, {}", "first_mean", "second_mean") or "missing",
-        "Difference [95% interval]": rounded(row, "{}", "difference", sign="+")
-        + rounded(row, " [{}, {}]", "low", "high", sign="+"),
+        "Difference [95% interval]": with_interval(row),
     }
 
 

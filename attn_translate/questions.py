@@ -3,20 +3,19 @@
 # %% auto #0
 __all__ = ['mean_gap', 'spread_table', 'spill_on', 'mask_table']
 
-# %% ../nbs/lib/51_questions.ipynb #c7483320
+# %% ../nbs/lib/51_questions.ipynb #844eda9e
 import math
 from typing import Any
 
 import pandas as pd
 
 from .comparisons import Comparison, between, comparison_table
-from .config import DIRECTIONS
 from .documents import Table
 from .evidence import Evidence, Sample, Task, tasks
-from .tables import PAPER, how_scored
+from .tables import filled, how_scored, printed, with_interval
 from .verdicts import failures
 
-# %% ../nbs/lib/51_questions.ipynb #c8b249b3
+# %% ../nbs/lib/51_questions.ipynb #1da896a4
 def mean_gap(sample: Sample) -> float:
     "The mean absolute difference between two different seeds."
     values, pairs = sample.values.values(), len(sample) * (len(sample) - 1)
@@ -24,9 +23,8 @@ def mean_gap(sample: Sample) -> float:
 
 
 def _shares(evidence: Evidence, task: Task) -> dict[str, Any]:
-    comparison, nothing = between(evidence, task, "fid", "attention", "cyclegan"), (math.nan, math.nan)
-    printed = PAPER.get((task.dataset, "fid"), {})
-    theirs, baseline = (printed.get(name, nothing)[DIRECTIONS.index(task.direction)] for name in comparison.names)
+    comparison = between(evidence, task, "fid", "attention", "cyclegan")
+    theirs, baseline = (printed(task, "fid", name) for name in comparison.names)
     cyclegan, change = comparison.second, comparison.difference
     ours = dict(
         zip(("gap", "change", "low", "high"), (mean_gap(cyclegan), change.mean, *change.interval()), strict=True)
@@ -38,22 +36,17 @@ def _shares(evidence: Evidence, task: Task) -> dict[str, Any]:
         "paper_other_protocol": theirs / baseline - 1,
     }
 
-# %% ../nbs/lib/51_questions.ipynb #e489fb55
+# %% ../nbs/lib/51_questions.ipynb #b2157fea
 def spread_table(evidence: Evidence) -> Table:
     "CycleGAN's spread, our change of FID, and the paper's."
     rows = [_shares(evidence, task) for task in tasks(evidence.stored)]
-
-    def percent(form: str, *values: float) -> str:
-        return "" if any(map(math.isnan, values)) else form.format(*values)
-
     text = [
         {
             "Task": str(Task(row["dataset"], row["direction"])),
             "Seeds": row["seeds"],
-            "Gap between CycleGAN's seeds": percent("{:.1%}", row["gap"]) or "missing",
-            "The term's change [95% interval]": percent("{:+.1%}", row["change"])
-            + percent(" [{:+.1%}, {:+.1%}]", row["low"], row["high"]),
-            "The paper's change †": percent("{:+.1%}", row["paper_other_protocol"]),
+            "Gap between CycleGAN's seeds": filled("{}", row["gap"], spec=".1%") or "missing",
+            "The term's change [95% interval]": with_interval(row, "change", "+.1%"),
+            "The paper's change †": filled("{}", row["paper_other_protocol"], spec="+.1%"),
         }
         for row in rows
     ]
