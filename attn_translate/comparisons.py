@@ -13,7 +13,7 @@ from .documents import Table
 from .evidence import Evidence, Sample, Task
 from .tables import MEASURES, how_scored, rounded, with_interval
 
-# %% ../nbs/lib/49_comparisons.ipynb #d799412c
+# %% ../nbs/lib/49_comparisons.ipynb #e28d8f9e
 class Comparison(NamedTuple):
     "One measure of two named rivals."
 
@@ -38,11 +38,9 @@ class Comparison(NamedTuple):
             **self.task._asdict(),
             "measure": self.measure,
             **dict(zip(("first", "second"), self.names, strict=True)),
-            "pairs": len(paired),
             "first_mean": first.mean,
             "second_mean": second.mean,
-            "difference": paired.mean,
-            **dict(zip(("low", "high"), paired.interval(), strict=True)),
+            **paired.as_difference(),
         }
 
 

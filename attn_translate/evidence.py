@@ -20,7 +20,7 @@ from .files import absolute, project_root
 from .options import Options, UserError, suggest
 from .results import Result, check_comparable, read_results
 
-# %% ../nbs/lib/44_evidence.ipynb #fa26f365
+# %% ../nbs/lib/44_evidence.ipynb #38dad44f
 @dataclass(frozen=True)
 class Sample:
     "One number for each seed."
@@ -51,6 +51,11 @@ class Sample:
             else math.nan
         )
         return self.mean - half, self.mean + half
+
+    def as_difference(self) -> dict[str, float]:
+        "The columns that a table gives to a paired difference."
+        low, high = self.interval()
+        return {"pairs": len(self), "difference": self.mean, "low": low, "high": high}
 
 # %% ../nbs/lib/44_evidence.ipynb #5011c0b4
 DOMAINS = {

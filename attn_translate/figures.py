@@ -40,7 +40,7 @@ def pictures(evidence: Evidence, task: Task) -> dict[str, Pictures]:
             )
     return found
 
-# %% ../nbs/lib/52_figures.ipynb #6ba960ab
+# %% ../nbs/lib/52_figures.ipynb #2bd18aaa
 Rows = dict[str, Sequence[Image.Image]]
 
 
@@ -74,9 +74,11 @@ def captioned(size: tuple[float, float], caption: str) -> Figure:
 @house_style()
 def panels(content: list[tuple[str, Rows]], caption: str, columns: int = 4) -> Figure:
     "Panels in pairs, one for each direction."
-    height = 0.85 * max(1, *(len(rows) for _, rows in content)) + 0.25
-    figure = captioned((2 * (0.85 * columns + 0.3), height * len(content) / 2), caption)
-    for part, (title, rows) in zip(figure.subfigures(len(content) // 2, 2, squeeze=False).flat, content, strict=True):
+    counts = [len(rows) for _, rows in content]
+    heights = [0.85 * max(1, *pair) + 0.25 for pair in zip(counts[::2], counts[1::2], strict=True)]
+    figure = captioned((2 * (0.85 * columns + 0.3), sum(heights)), caption)
+    parts = figure.subfigures(len(heights), 2, squeeze=False, height_ratios=heights)
+    for part, (title, rows) in zip(parts.flat, content, strict=True):
         _panel(part, title, rows, columns)
     return figure
 

@@ -98,7 +98,7 @@ def seed_plot(evidence: Evidence) -> Figure:
         axes.set_yticks(range(len(methods)), methods)
     return figure
 
-# %% ../nbs/lib/53_report.ipynb #411f49b0
+# %% ../nbs/lib/53_report.ipynb #cfbfa015
 class Report(NamedTuple):
     "The tables, and the paths of the figures, by name."
 
@@ -110,7 +110,8 @@ class Report(NamedTuple):
         from IPython.display import Image
 
         def jpeg(path: Path) -> Image:  # which keeps a notebook with all figures under a megabyte
-            read_image(path).save(file := io.BytesIO(), "JPEG", quality=60, optimize=True)
+            (image := read_image(path)).thumbnail((800, image.height))
+            image.save(file := io.BytesIO(), "JPEG", quality=60, optimize=True)
             return Image(file.getvalue(), format="jpeg")
 
         return [*self.tables.values(), *map(jpeg, self.figures.values())]

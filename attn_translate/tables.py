@@ -53,7 +53,7 @@ MEASURES = {  # the name in print, and the decimals
     "amplified": ("Share of amplified failures", 3),
 }
 
-# %% ../nbs/lib/48_tables.ipynb #0c432d15
+# %% ../nbs/lib/48_tables.ipynb #616c9413
 def printed(task: Task, measure: str, method: str) -> float:
     "The paper's own figure; NaN where it gives none."
     both = PAPER.get((task.dataset, measure), {}).get(method)
@@ -71,9 +71,7 @@ def numbers(evidence: Evidence, task: Task, measure: str, method: str) -> dict[s
         "seeds": len(sample),
         "mean": sample.mean,
         "sd": sample.spread,
-        "pairs": len(difference),
-        "difference": difference.mean,
-        **dict(zip(("low", "high"), difference.interval(), strict=True)),
+        **difference.as_difference(),
         **{name: score.get(name, {}).get(measure, math.nan) for name in ("untranslated", "real")},
         **{name: score.get(name) for name in ("extractor", "protocol", "image_size", "images", "reference_images")},
         "paper_other_protocol": printed(task, measure, method),
