@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['dataset_of', 'evaluate', 'score']
 
-# %% ../nbs/lib/41_evaluation.ipynb #69573d0e
+# %% ../nbs/lib/41_evaluation.ipynb #3b967d4b
 from typing import Any
 
 from .collection import Drawn, Folder, check
@@ -15,7 +15,16 @@ from .files import PathLike, absolute
 from .hardware import running_on
 from .metrics import distances
 from .options import UserError
-from .results import check_comparable, identity, read_results, sheet_path, store_result, write_sheet
+from attn_translate.results import (
+    check_comparable,
+    check_same_training,
+    identity,
+    read_results,
+    result_path,
+    sheet_path,
+    store_result,
+    write_sheet,
+)
 from .runs import Run, read_networks
 from .scoring import feature_score, masked_score, scored_images
 from .training import check_same_run
@@ -34,20 +43,18 @@ def dataset_of(run: Run, moved_to: str | None = None) -> Dataset:
     check_same_run(run, settings, dataset)
     return dataset
 
-# %% ../nbs/lib/41_evaluation.ipynb #1661a6c0
+# %% ../nbs/lib/41_evaluation.ipynb #ca4bd607
 def evaluate(run_dir: PathLike, **values: Any) -> list[dict[str, Any]]:
     "Score a run in both directions, add the scores to its `metrics.json`, and return them."
     options, run = Evaluation.parse(values), Run(run_dir)
     settings, dataset = run.settings, dataset_of(run, options.dataset)
-    size, result, shown = (
-        settings.image_size,
-        identity(settings, dataset),
-        {way: dataset.shown(way[0]) for way in DIRECTIONS},
-    )
+    size, result = settings.image_size, identity(settings, dataset)
+    shown = {way: dataset.shown(way[0]) for way in DIRECTIONS}
     name = options.extractor or (default_extractor(settings.preset) if dataset.folder else None)
     if results_dir := absolute(options.results_dir) if options.results_dir else None:
         stored = [each for each in read_results(results_dir, settings.preset) if each["dataset"] == dataset.name]
         check_comparable([*stored, result], results_dir)
+        check_same_training(result_path(results_dir, result), run)
     check([part for domain in "AB" for part in scored_images(dataset, domain, options.protocol)], size)
 
     with running_on(options) as device:

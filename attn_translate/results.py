@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['Result', 'PICTURED', 'COLUMNS', 'PICTURED_METHODS', 'identity', 'result_path', 'check_comparable', 'read_results',
-           'write_sheet', 'read_sheet', 'sheet_path', 'store_result']
+           'write_sheet', 'read_sheet', 'sheet_path', 'check_same_training', 'store_result']
 
 # %% ../nbs/lib/40_results.ipynb #c7676494
 from collections.abc import Iterable
@@ -107,14 +107,28 @@ def sheet_path(results_dir: Path, result: Result, direction: str) -> Path:
     "Where a result's sheet is stored."
     return result_path(results_dir, result).with_suffix(f".{direction}.jpg")
 
-# %% ../nbs/lib/40_results.ipynb #2cd61ff2
+# %% ../nbs/lib/40_results.ipynb #7db39b67
+def _thinned(log: list[dict[str, float]]) -> dict[str, list[float]]:
+    lines = log[:: -max(1, len(log) // 100)][::-1]
+    return {name: [round(line[name], 6) for line in lines] for name in log[-1]}
+
+
+def check_same_training(path: Path, run: Run) -> None:
+    "Refuse to add the scores of `run` to the result of another training."
+    untimed: dict[str, list[float]] = {"seconds": []}
+    if path.exists() and read_json(path)["log"] | untimed != _thinned(run.log) | untimed:
+        raise UserError(
+            f"{path} comes from another training than {run.shown} (their losses differ); "
+            "remove that file to store this one, or choose another folder for the results."
+        )
+
+# %% ../nbs/lib/40_results.ipynb #76dacdf0
 def store_result(
     results_dir: Path, result: Result, run: Run, scores: list[dict[str, Any]], sheets: dict[str, Any]
 ) -> None:
     "Write the result whose identity is `result`."
-    path, config, log = result_path(results_dir, result), run.config, run.log
+    path, config = result_path(results_dir, result), run.config
     before = read_json(path) if path.exists() else {"scores": [], "sheets": {}}
-    lines = log[:: -max(1, len(log) // 100)][::-1]
     result = result | {name: config[name] for name in ("hardware", "versions", "commit")}
     result |= {"scores": merged_scores(before["scores"], scores), "sheets": before["sheets"] | sheets}
-    write_json(path, result | {"log": {name: [round(line[name], 6) for line in lines] for name in log[-1]}})
+    write_json(path, result | {"log": _thinned(run.log)})

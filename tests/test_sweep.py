@@ -5,6 +5,7 @@ import shutil
 
 import papermill
 import pytest
+import torch
 from PIL import Image
 from support import ROOT, TINY, contents
 
@@ -54,6 +55,21 @@ def test_a_result_from_other_data_is_never_reused(dataset, tmp_path, mean_colour
     Image.new("RGB", (20, 20)).save(dataset / "testA" / "0.png")
     with pytest.raises(UserError, match="test was"):
         planned(**values)
+
+
+def test_two_trainings_never_share_a_result(dataset, tmp_path, mean_colour, monkeypatch):
+    first, again = (train(**TINY, dataset=dataset, steps=2, run_dir=tmp_path / name) for name in ("first", "again"))
+    evaluate(first, results_dir=(results := tmp_path / "results"))
+    evaluate(again, results_dir=results, protocol="all")
+    (stored,) = results.rglob("*.json")
+    assert [score["protocol"] for score in json.loads(stored.read_text())["scores"]] == ["test", "test", "all", "all"]
+
+    other = torch.float32 if first.config["hardware"]["precision"] == "bfloat16" else torch.bfloat16
+    monkeypatch.setattr("attn_translate.tuning.choose_dtype", lambda *_: other)  # as on another processor
+    elsewhere, before = train(**TINY, dataset=dataset, steps=2, run_dir=tmp_path / "elsewhere"), contents(results)
+    with pytest.raises(UserError, match="another training"):
+        evaluate(elsewhere, results_dir=results)
+    assert contents(results) == before
 
 
 def test_a_dry_run_writes_and_downloads_nothing(tmp_path):
