@@ -31,7 +31,7 @@ class PerImageNorm(nn.Module):
             return batch_norm(x, None, None, self.one, self.zero, training=True)
         return torch.cat([self.forward(image) for image in x.split(1)])
 
-# %% ../nbs/lib/11_layers.ipynb #f730b1ef
+# %% ../nbs/lib/11_layers.ipynb #dd9af7a3
 class FoldedConv(nn.Module):
     "An unpadded convolution with few output channels, for results with even sides."
 
@@ -43,7 +43,8 @@ class FoldedConv(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         shifted = [pad(self.weight, (right, 1 - right, down, 1 - down)) for down in (0, 1) for right in (0, 1)]
         kernel = torch.stack(shifted, 1).flatten(0, 1)  # (4 * out, in, size + 1, size + 1)
-        return pixel_shuffle(conv2d(x, kernel, self.bias[:, None].expand(-1, 4).flatten(), stride=2), 2)
+        bias = torch.cat([value.expand(4) for value in self.bias])  # torch 2.11 can't compile a view as the bias
+        return pixel_shuffle(conv2d(x, kernel, bias, stride=2), 2)
 
 # %% ../nbs/lib/11_layers.ipynb #85ccb0b9
 def _rows(x: Tensor, size: int, stride: int, padding: int) -> Tensor:
