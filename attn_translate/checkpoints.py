@@ -44,7 +44,7 @@ class Tally:
             os.fsync(file.fileno())
         self.logged, self.sums = self.step, {}
 
-# %% ../nbs/lib/26_checkpoints.ipynb #718b16cf
+# %% ../nbs/lib/26_checkpoints.ipynb #638c6ae9
 def save_state(run: Run, trainer: Trainer, tally: Tally) -> None:
     "Write `resume.safetensors`."
     tensors = {f"weights/{name}": value for name, value in trainer.networks.state_dict().items()}
@@ -72,17 +72,17 @@ def read_state(run: Run) -> Saved:
 
 def restore_state(saved: Saved, trainer: Trainer) -> Tally:
     "Put `trainer` back to a saved state."
-    note, stored = saved
+    note, left = saved.note, dict(saved.tensors)
 
-    def group(kind: str) -> dict[str, Tensor]:
-        return {key.removeprefix(f"{kind}/"): value for key, value in stored.items() if key.startswith(f"{kind}/")}
+    def take(kind: str) -> dict[str, Tensor]:
+        return {key.removeprefix(f"{kind}/"): left.pop(key) for key in saved.tensors if key.startswith(f"{kind}/")}
 
-    trainer.working.load(group("weights"))
+    trainer.working.load(take("weights"))
+    for name, pool in take("pool").items():
+        trainer.pools[name].copy_(pool)
+    sums = {name: total.to(trainer.device, copy=True) for name, total in take("sum").items()}
     for half in trainer.working.halves:
-        half.remember({key: value for key, value in stored.items() if not key.startswith("weights/")})
-    for name, pool in trainer.pools.items():
-        pool.copy_(stored[f"pool/{name}"])
-    sums = {name: total.to(trainer.device, copy=True) for name, total in group("sum").items()}
+        half.remember(left)
     return Tally(note["step"], note["seconds"], note["logged"], sums)
 
 # %% ../nbs/lib/26_checkpoints.ipynb #83d9eb5e

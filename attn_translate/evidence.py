@@ -20,7 +20,7 @@ from .files import absolute, project_root
 from .options import Options, UserError, suggest
 from .results import Result, check_comparable, read_results
 
-# %% ../nbs/lib/44_evidence.ipynb #38dad44f
+# %% ../nbs/lib/44_evidence.ipynb #3c33ece7
 @dataclass(frozen=True)
 class Sample:
     "One number for each seed."
@@ -45,11 +45,7 @@ class Sample:
 
     def interval(self, risk: float = 0.05) -> tuple[float, float]:
         "The bounds that hold the true mean but for `risk`; NaN for fewer than two seeds."
-        half = (
-            float(t.ppf(1 - risk / 2, len(self) - 1)) * self.spread / math.sqrt(len(self))
-            if len(self) > 1
-            else math.nan
-        )
+        half = float(t.ppf(1 - risk / 2, len(self) - 1)) * self.spread / math.sqrt(len(self) or 1)
         return self.mean - half, self.mean + half
 
     def as_difference(self) -> dict[str, float]:
@@ -109,7 +105,7 @@ class Reporting(Options):
             score["direction"]: score for score in result["scores"] if (score["extractor"], score["protocol"]) == wanted
         }
 
-# %% ../nbs/lib/44_evidence.ipynb #e0b414a6
+# %% ../nbs/lib/44_evidence.ipynb #42e07c9e
 class Evidence:
     "The stored results that a report is made from."
 
@@ -124,10 +120,8 @@ class Evidence:
                 "nbs/reproduce.ipynb first."
             )
         check_comparable(self.results, self.folder)
-        if (
-            len({score.get("weights") for result in self.results for score in options.scores(result).values()} - {None})
-            > 1
-        ):
+        weights = {score.get("weights") for result in self.results for score in options.scores(result).values()}
+        if len(weights - {None}) > 1:
             raise UserError(
                 f"The results in {self.folder} were scored with different weights of one extractor; score them all "
                 "with the same."

@@ -89,29 +89,22 @@ def fold_norms(network: nn.Module) -> None:
         if isinstance(convolution, nn.Conv2d) and isinstance(norm, nn.BatchNorm2d):
             unit.conv, unit.bn = fuse_conv_bn_eval(convolution, norm), getattr(norm, "act", nn.Identity())
 
-# %% ../nbs/lib/35_extractors.ipynb #ef30a47c
+# %% ../nbs/lib/35_extractors.ipynb #91d0aa64
+_UNLOADABLE = OSError, RuntimeError, ValueError, KeyError, EOFError, pickle.UnpicklingError, SafetensorError
+
+
 class Extractor:
     "A named network that turns `(n, 3, h, w)` 8-bit images into `(n, d)` features."
 
     def __init__(self, name: ExtractorName, options: Scoring, device: torch.device) -> None:
-        (loader, needed), weights = (
-            LOADERS[name],
-            absolute(options.extractor_weights) if options.extractor_weights else None,
-        )
+        loader, needed = LOADERS[name]
+        weights = absolute(options.extractor_weights) if options.extractor_weights else None
         fix = f"give {needed} as extractor_weights, or choose another extractor"
         if weights and not weights.exists():
             raise UserError(f"There is no {weights}; {fix}.")
         try:
             network, self._features = loader(weights)
-        except (
-            OSError,
-            RuntimeError,
-            ValueError,
-            KeyError,
-            EOFError,
-            pickle.UnpicklingError,
-            SafetensorError,
-        ) as error:
+        except _UNLOADABLE as error:
             reason = str(error).strip().partition("\n")[0][:120].rstrip(".:")
             raise UserError(f"The extractor {name} can't be loaded ({reason}); {fix}.") from None
         digest = hashlib.sha256()
@@ -130,12 +123,8 @@ class Extractor:
     @torch.no_grad()
     def __call__(self, images: Tensor) -> Tensor:
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
-            return torch.cat(
-                [
-                    self._features(few.to(self.device)).float().cpu()
-                    for few in images.split(4 if self.device.type == "cpu" else 64)
-                ]
-            )
+            parts = images.split(4 if self.device.type == "cpu" else 64)
+            return torch.cat([self._features(part.to(self.device)).float().cpu() for part in parts])
 
 
 def default_extractor(preset: str) -> ExtractorName:

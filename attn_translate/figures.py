@@ -152,15 +152,12 @@ def failures_figure(evidence: Evidence) -> Figure:
         evidence, evidence.foreground, ["cyclegan", "attention"], amplified_most, caption, ["attention-masked"]
     )
 
-# %% ../nbs/lib/52_figures.ipynb #725ba480
+# %% ../nbs/lib/52_figures.ipynb #248a1e45
 def _example(evidence: Evidence) -> tuple[Pictures | None, str]:
     task = Task(evidence.ablated, "AtoB")
     found = pictures(evidence, task).get("attention")
-    return (
-        found,
-        f"the first test image of {task} ({f'seed {found.seed}' if found else 'missing'}, preset "
-        f"{evidence.options.preset})",
-    )
+    seed = f"seed {found.seed}" if found else "missing"
+    return found, f"the first test image of {task} ({seed}, preset {evidence.options.preset})"
 
 
 @house_style()
@@ -171,10 +168,8 @@ def layers_figure(evidence: Evidence) -> Figure:
     if not found:
         return captioned((7.4, 0.5), caption)
     layers = {name.removeprefix("layer "): row[0] for name, row in found.tiles.items() if name.startswith("layer ")}
-    tiles, used = (
-        {"input": found.tiles["input"][0], **layers, "translation": found.tiles["translation"][0]},
-        [name for name in layers if "block" in name][-1],
-    )
+    tiles = {"input": found.tiles["input"][0], **layers, "translation": found.tiles["translation"][0]}
+    used = [name for name in layers if "block" in name][-1]
     lines = -(-len(tiles) // 6)
     figure = captioned(
         (7.4, 1.4 * lines),

@@ -59,17 +59,14 @@ def look(cycle: Cycle, images: Tensor) -> Look:
     layers, learned = dict(zip(names, maps, strict=True)), torch.cat(masks) if masks else None
     return Look(images, translations, reconstructions, layers[last[0]], attention_back, layers, learned)
 
-# %% ../nbs/lib/24_inspection.ipynb #51f9a3ca
+# %% ../nbs/lib/24_inspection.ipynb #c708099e
 def sample_picture(networks: Networks, dataset: Dataset, size: int) -> Image.Image:
     "The first few images of A, then those of B, each round its cycle."
     halves = []
     for direction in DIRECTIONS:
         images = dataset.shown(direction[0])
-        halves.append(
-            look(
-                networks.cycle(direction), images.squares(range(min(len(images), 5 if size <= 128 else 2)), size)
-            ).rows()
-        )
+        first = images.squares(range(min(len(images), 5 if size <= 128 else 2)), size)
+        halves.append(look(networks.cycle(direction), first).rows())
     return grid({label: torch.cat([half[label] for half in halves]) for label in halves[0]})
 
 # %% ../nbs/lib/24_inspection.ipynb #9fff6ece

@@ -49,7 +49,7 @@ def _as_batch(tensor: Tensor) -> Tensor:
         raise UserError("A tensor must be uint8, or hold values from -1 to 1; rescale it.")
     return x
 
-# %% ../nbs/lib/30_models.ipynb #9ff2c4a4
+# %% ../nbs/lib/30_models.ipynb #ec738c2d
 class Model:
     "Generators by direction, the discriminators that judge their results, and the size they were trained at."
 
@@ -60,12 +60,8 @@ class Model:
         image_size: int,
         device: str = "auto",
     ) -> None:
-        self.generators, self.judges, self.image_size, self.device = (
-            generators,
-            judges,
-            image_size,
-            choose_device(device),
-        )
+        self.generators, self.judges, self.image_size = generators, judges, image_size
+        self.device = choose_device(device)
         for network in *generators.values(), *judges.values():
             network.to(self.device)
         self._tuned: dict[tuple[Direction, torch.dtype], Generator] = {}
@@ -148,7 +144,7 @@ class Model:
 def _open(source: PathLike | Image.Image) -> Image.Image:
     return as_rgb(source) if isinstance(source, Image.Image) else read_image(absolute(source))
 
-# %% ../nbs/lib/30_models.ipynb #1fe121a7
+# %% ../nbs/lib/30_models.ipynb #46d0c052
 def _load_original(paths: list[Path], device: str) -> Model:
     generators: dict[Direction, Generator] = {}
     judges: dict[Direction, Judge] = {}
@@ -177,9 +173,7 @@ def load(source: PathLike, device: str = "auto") -> Model:
     if path.suffix != ".safetensors":
         return _load_original([path], device)
     networks, settings = read_networks(path)
-    return Model(
-        {"AtoB": networks.G, "BtoA": networks.F},
-        {"AtoB": networks.D_Y, "BtoA": networks.D_X},
-        settings.image_size,
-        device,
-    )
+    cycles = {direction: networks.cycle(direction) for direction in DIRECTIONS}
+    generators = {direction: cycle.there for direction, cycle in cycles.items()}
+    judges = {direction: cycle.judge_there for direction, cycle in cycles.items()}
+    return Model(generators, judges, settings.image_size, device)

@@ -15,7 +15,7 @@ from .evidence import Evidence, Sample, Task, tasks
 from .tables import filled, how_scored, printed, with_interval
 from .verdicts import failures
 
-# %% ../nbs/lib/51_questions.ipynb #1da896a4
+# %% ../nbs/lib/51_questions.ipynb #0cb1b49e
 def mean_gap(sample: Sample) -> float:
     "The mean absolute difference between two different seeds."
     values, pairs = sample.values.values(), len(sample) * (len(sample) - 1)
@@ -26,9 +26,8 @@ def _shares(evidence: Evidence, task: Task) -> dict[str, Any]:
     comparison = between(evidence, task, "fid", "attention", "cyclegan")
     theirs, baseline = (printed(task, "fid", name) for name in comparison.names)
     cyclegan, change = comparison.second, comparison.difference
-    ours = dict(
-        zip(("gap", "change", "low", "high"), (mean_gap(cyclegan), change.mean, *change.interval()), strict=True)
-    )
+    low, high = change.interval()
+    ours = {"gap": mean_gap(cyclegan), "change": change.mean, "low": low, "high": high}
     return {
         **task._asdict(),
         "seeds": len(cyclegan),

@@ -22,14 +22,14 @@ from .questions import mask_table, spread_table
 from .tables import MEASURES, all_tables
 from .verdicts import grounds, verdicts
 
-# %% ../nbs/lib/53_report.ipynb #516a8adb
+# %% ../nbs/lib/53_report.ipynb #c2afa4ca
 @house_style()
 def training_curves(evidence: Evidence) -> Figure:
     "The loss terms of `cyclegan` and `attention` on each dataset."
-    methods, caption = (
-        ["cyclegan", "attention"],
+    methods = ["cyclegan", "attention"]
+    caption = (
         f"Training losses before weighting, preset {evidence.options.preset}: the mean over seeds and directions, and "
-        "their range.",
+        "their range."
     )
     figure = figures.captioned((9, 1.7 * len(evidence.stored) + 0.3), caption)
     shown = [result for result in evidence.results if result["settings"]["method"] in methods]
@@ -44,14 +44,8 @@ def training_curves(evidence: Evidence) -> Figure:
         ]
         for axes, term in zip(row, terms, strict=True):
             if logs:
-                draw_term(
-                    axes,
-                    pd.concat(logs, ignore_index=True),
-                    term,
-                    "method",
-                    methods,
-                    legend=axes is figure.axes[len(terms) - 1],
-                )
+                legend = axes is figure.axes[len(terms) - 1]
+                draw_term(axes, pd.concat(logs, ignore_index=True), term, "method", methods, legend)
         row[0].set_ylabel(dataset)
     return figure
 

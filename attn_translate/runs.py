@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'check_format', 'write_tensors', 'read_note', 'stored_settings', 'read_networks', 'provenance',
-           'default_run_dir', 'merged_scores', 'Run']
+           'default_run_dir', 'merged_scores', 'images_scored', 'score_line', 'Run']
 
 # %% ../nbs/lib/25_runs.ipynb #586b1937
 import json
@@ -69,7 +69,7 @@ def read_networks(path: Path) -> tuple[Networks, Settings]:
     networks.load_state_dict(safetensors.torch.load_file(path))
     return networks, settings
 
-# %% ../nbs/lib/25_runs.ipynb #44fbb960
+# %% ../nbs/lib/25_runs.ipynb #7c43141b
 def provenance() -> dict[str, Any]:
     "The versions in use, and the commit if the package runs from a checkout."
     checkout, commit = Path(attn_translate.__file__).parents[1], None
@@ -83,30 +83,38 @@ def provenance() -> dict[str, Any]:
 
 def default_run_dir(dataset: str, settings: Settings, outputs: Path | None = None) -> Path:
     "Where a run goes unless it is told otherwise."
-    return (
-        (outputs or project_root() / "outputs")
-        / "runs"
-        / dataset
-        / settings.preset
-        / settings.method
-        / f"seed{settings.seed}"
-    )
+    runs = (outputs or project_root() / "outputs") / "runs"
+    return runs / dataset / settings.preset / settings.method / f"seed{settings.seed}"
 
 # %% ../nbs/lib/25_runs.ipynb #82ba5c78
 def merged_scores(old: list[dict[str, Any]], new: list[dict[str, Any]]) -> list[dict[str, Any]]:
     "Both lists, where a new score takes the place of an old one by the same method."
     return list({(score["extractor"], score["protocol"], score["direction"]): score for score in old + new}.values())
 
-# %% ../nbs/lib/25_runs.ipynb #a6f43861
+# %% ../nbs/lib/25_runs.ipynb #2b0b320b
+_HEADLINE = "fid", "kid", "source_share", "coat_left", "background_change", "attention_on_object", "mask_overlap"
+
+
+def images_scored(score: dict[str, Any]) -> str:
+    "How many images a score rests on, and how many they were held against."
+    return " against ".join(str(score[name]) for name in ("images", "reference_images") if name in score)
+
+
+def score_line(score: dict[str, Any]) -> str:
+    "A score's main measures, for a person."
+    how = f"{score['extractor']}, protocol {score['protocol']}, {score['image_size']} px, {images_scored(score)} images"
+    measures = (f"{name} {score[name]:.4g}" for name in (*_HEADLINE, "noise_damage") if name in score)
+    return f"{score['direction']} ({how}): {', '.join(measures)}"
+
+# %% ../nbs/lib/25_runs.ipynb #a3fb544c
 class Run:
     "A run folder. It can be given wherever a path is taken."
 
     def __init__(self, path: PathLike) -> None:
         self.path = absolute(path)
         self.weights_file, self.resume_file = self.path / "weights.safetensors", self.path / "resume.safetensors"
-        self.config_file, self.log_file, self.metrics_file = (
-            self.path / name for name in ("config.json", "log.jsonl", "metrics.json")
-        )
+        self.config_file, self.metrics_file = self.path / "config.json", self.path / "metrics.json"
+        self.log_file = self.path / "log.jsonl"
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -157,9 +165,8 @@ class Run:
     @property
     def sample(self) -> Path | None:
         "The newest sample picture."
-        return max(
-            (self.path / "samples").glob("step*.jpg"), key=lambda path: (len(path.name), path.name), default=None
-        )
+        pictures = (self.path / "samples").glob("step*.jpg")
+        return max(pictures, key=lambda path: (len(path.name), path.name), default=None)
 
     def add_scores(self, scores: list[dict[str, Any]]) -> None:
         "Store `scores`, in place of any earlier ones by the same method."
@@ -168,34 +175,14 @@ class Run:
     def summary(self) -> str:
         "Where the run is and what it scored, for a person."
         seconds = sum(line["seconds"] for line in self.log[-1:])
-        lines = [f"{self.shown}: {self.step:,} steps in {seconds:,.0f} s; its pictures are in samples/."]
-        for score in self.scores:
-            main = (
-                "fid",
-                "kid",
-                "source_share",
-                "coat_left",
-                "background_change",
-                "attention_on_object",
-                "mask_overlap",
-                "noise_damage",
-            )
-            counts = " against ".join(str(score[name]) for name in ("images", "reference_images") if name in score)
-            how = f"{score['extractor']}, protocol {score['protocol']}, {score['image_size']} px, {counts} images"
-            lines.append(
-                f"{score['direction']} ({how}): "
-                + ", ".join(f"{name} {score[name]:.4g}" for name in main if name in score)
-            )
-        return "\n".join(lines)
+        head = f"{self.shown}: {self.step:,} steps in {seconds:,.0f} s; its pictures are in samples/."
+        return "\n".join([head, *map(score_line, self.scores)])
 
     @contextmanager
     def writing(self, wait: float = 0) -> Iterator[None]:
         "The sole right to write here. The system takes it back if the process dies."
-        if (
-            not self.config_file.exists()
-            and self.path.is_dir()
-            and any(entry.suffix != ".ipynb" for entry in visible(self.path))
-        ):
+        foreign = self.path.is_dir() and not self.config_file.exists()
+        if foreign and any(entry.suffix != ".ipynb" for entry in visible(self.path)):
             raise UserError(f"{self.path} holds other files and is not a run; choose a new or empty run_dir.")
         try:
             self.path.mkdir(parents=True, exist_ok=True)

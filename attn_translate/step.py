@@ -63,7 +63,7 @@ def discriminator_share(cycle: Cycle, real: Tensor, fake: Tensor, settings: Sett
         [list(torch.autograd.grad(loss, list(cycle.judge_there.parameters())))], {"discriminator": loss.detach()}, fake
     )
 
-# %% ../nbs/lib/18_step.ipynb #c59fb76b
+# %% ../nbs/lib/18_step.ipynb #a50d4c47
 class Trainer:
     "Everything that a step changes: the networks, the optimisers' moments and the two pools."
 
@@ -73,7 +73,9 @@ class Trainer:
         self.device, size = working.gradient.device, (3, settings.image_size, settings.image_size)
         self.layout = memory_layout(self.device, working.dtype) if settings.tuned else torch.contiguous_format
         real = self._laid_out(torch.zeros(settings.batch_size // self.team.size, *size, device=self.device))
-        self.pools = {way: real.new_zeros(settings.pool_size, *size, dtype=working.dtype) for way in DIRECTIONS}
+        self.pools: dict[str, Tensor] = {
+            way: real.new_zeros(settings.pool_size, *size, dtype=working.dtype) for way in DIRECTIONS
+        }
         self.lanes = lanes = Lanes(self.device, settings)
         dice = [real.new_zeros(len(real), DICE)] if settings.augment else []
         self.eq5 = BothCycles(generator_share, working.networks, [real, *dice], settings, lanes)

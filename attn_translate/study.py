@@ -60,7 +60,7 @@ def split_options(values: dict[str, Any]) -> tuple[Study, dict[str, Any]]:
     shared |= {name: str(absolute(shared[name])) for name in ("data_dir", "init") if name in shared}
     return Study.parse({name: value for name, value in values.items() if name in Study.model_fields}), shared
 
-# %% ../nbs/lib/45_study.ipynb #be4db6d3
+# %% ../nbs/lib/45_study.ipynb #c1100fd7
 @dataclass(frozen=True)
 class Job:
     "One run, with the parameters of its two notebooks."
@@ -86,10 +86,8 @@ def _job(study: Study, settings: Settings, shared: dict[str, Any], dataset: Data
         steps = settings.steps or math.ceil(settings.epochs * LARGER_DOMAIN[name] / settings.batch_size)
         return Job(label, settings, {}, {}, steps, done=False)
     settings = settle(settings, dataset)
-    sheets, path = (
-        settings.seed == study.seeds[0] and settings.method in PICTURED_METHODS,
-        result_path(results_dir, identity(settings, dataset)),
-    )
+    sheets = settings.seed == study.seeds[0] and settings.method in PICTURED_METHODS
+    path = result_path(results_dir, identity(settings, dataset))
     stored = read_json(path) if path.exists() else None
     scores = (
         [score for score in study.scores(stored).values() if weights in (None, score.get("weights"))] if stored else []

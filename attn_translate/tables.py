@@ -4,7 +4,7 @@
 __all__ = ['PAPER', 'ABLATIONS', 'MEASURES', 'printed', 'numbers', 'filled', 'rounded', 'with_interval', 'shown', 'scores_table',
            'how_scored', 'table', 'all_tables']
 
-# %% ../nbs/lib/48_tables.ipynb #b1c68e10
+# %% ../nbs/lib/48_tables.ipynb #a8dd21ce
 import math
 from collections import defaultdict
 from collections.abc import Callable
@@ -16,6 +16,7 @@ import pandas as pd
 from .config import DIRECTIONS, METHODS
 from .documents import Table
 from .evidence import WITHOUT_FOREGROUND, Evidence, Task, tasks
+from .runs import images_scored
 
 # %% ../nbs/lib/48_tables.ipynb #224e4003
 PAPER: dict[tuple[str, str], dict[str, tuple[float, float]]] = {
@@ -111,27 +112,20 @@ def shown(row: dict[str, Any], seeds: int) -> dict[str, str]:
         "The paper's †": "" if math.isnan(paper) else f"{paper:.{2 if row['measure'] == 'fid' else 3}f}",
     }
 
-# %% ../nbs/lib/48_tables.ipynb #5fed991c
+# %% ../nbs/lib/48_tables.ipynb #973f0d0b
 def scores_table(scores: list[dict[str, Any]]) -> pd.DataFrame:
     "A column for each score and yardstick."
-    columns = {
-        (score["extractor"], score["direction"], kind): score | {name: None for name in MEASURES} | part
-        for score in scores
-        for kind, part in {
-            "translated": score,
-            "untranslated": score.get("untranslated"),
-            "real": score.get("real"),
-        }.items()
-        if part
-    }
-    table = (
-        pd.DataFrame(columns)
-        .reindex(["protocol", "image_size", "images", "reference_images", *MEASURES])
-        .dropna(how="all")
-    )
+    columns = {}
+    for score in scores:
+        how = {name: value for name, value in score.items() if name not in MEASURES}
+        for kind in "translated", "untranslated", "real":
+            if part := score if kind == "translated" else score.get(kind):
+                columns[score["extractor"], score["direction"], kind] = how | part
+    rows = ["protocol", "image_size", "images", "reference_images", *MEASURES]
+    table = pd.DataFrame(columns).reindex(rows).dropna(how="all")
     return table.map(lambda value: "" if pd.isna(value) else f"{value:.4g}" if isinstance(value, float) else value)
 
-# %% ../nbs/lib/48_tables.ipynb #056fd811
+# %% ../nbs/lib/48_tables.ipynb #d0c7946d
 def _machines(evidence: Evidence, dataset: str) -> str:
     used: dict[str, set[str]] = defaultdict(set)
     for result in evidence.results:
@@ -146,18 +140,35 @@ def how_scored(evidence: Evidence, dataset: str) -> str:
     if not there:
         return f"{dataset}: no results."
     result = next(result for result in evidence.results if result["dataset"] == dataset)
-    counts = [
-        " against ".join(str(score[key]) for key in ("images", "reference_images") if key in score)
-        for score in (there, back)
-    ]
     return (
         f"{dataset}: {result['settings']['steps']:,} steps on {result['data']['trainA']:,} and "
         f"{result['data']['trainB']:,} images (fingerprint {result['data']['train']}); "
         f"scored by {there['extractor']}, protocol {there['protocol']}, at {there['image_size']} px, "
-        f"on {counts[0]} images from A to B and {counts[1]} from B to A. Trained on {_machines(evidence, dataset)}."
+        f"on {images_scored(there)} images from A to B and {images_scored(back)} from B to A. "
+        f"Trained on {_machines(evidence, dataset)}."
     )
 
-# %% ../nbs/lib/48_tables.ipynb #82fd8d46
+# %% ../nbs/lib/48_tables.ipynb #47baa0cd
+def _notes(evidence: Evidence, datasets: list[str], text: pd.DataFrame, rows: list[dict[str, Any]]) -> list[str]:
+    notes = [
+        "The difference is the method minus cyclegan, paired by seed, with Student's interval. Lower is better, but "
+        "for attention on the object. Errors and changes are in grey levels of 255."
+    ]
+    if any(0 < row["pairs"] < len(evidence.seeds(row["dataset"])) for row in rows):
+        notes.append("A difference uses only the seeds that both methods have, so it need not be that of the means.")
+    if "Real" in text:
+        notes.append(
+            "Untranslated is the score of the inputs as they are, and Real that of real images of the target domain."
+        )
+    notes += [how_scored(evidence, dataset) for dataset in datasets]
+    if "The paper's †" in text:
+        notes.append(
+            "† The figure printed in the paper, from one run at 256 px under a different protocol. It can't be "
+            "compared with the other columns."
+        )
+    return notes
+
+# %% ../nbs/lib/48_tables.ipynb #81adb7ba
 def table(
     evidence: Evidence, title: str, datasets: list[str], measures: Callable[[str], list[str]], methods: list[str]
 ) -> Table:
@@ -172,24 +183,7 @@ def table(
     repeated = text.duplicated(["Task", "Measure"]), text.duplicated("Task")
     text.loc[repeated[0], ["Measure", "Untranslated", "Real"]] = text.loc[repeated[1], "Task"] = ""
     text = text.loc[:, (text != "").any()]
-    notes = [
-        "The difference is the method minus cyclegan, paired by seed, with Student's interval. Lower is better, but "
-        "for attention on the object. Errors and changes are in grey levels of 255.",
-        *(
-            ["Untranslated is the score of the inputs as they are, and Real that of real images of the target domain."]
-            if "Real" in text
-            else []
-        ),
-        *(how_scored(evidence, dataset) for dataset in datasets),
-        *(
-            [
-                "† The figure printed in the paper, from one run at 256 px under a different protocol. It can't be "
-                "compared with the other columns."
-            ]
-            if "The paper's †" in text
-            else []
-        ),
-    ]
+    notes = _notes(evidence, datasets, text, rows)
     counts = dict.fromkeys(("image_size", "images", "reference_images"), "Int64")
     return Table(f"{title} (preset {evidence.options.preset})", text, pd.DataFrame(rows).astype(counts), notes)
 

@@ -70,7 +70,7 @@ def plan_files(source: Path, target: Path, options: FileTranslation) -> dict[Pat
             )
     return plan
 
-# %% ../nbs/lib/33_translation.ipynb #4124c160
+# %% ../nbs/lib/33_translation.ipynb #ab422d12
 class Outcome(NamedTuple):
     "What became of a batch of files."
 
@@ -106,16 +106,8 @@ def translate_files(model: Model, source: PathLike, target: PathLike, **values: 
         return Outcome(plan[path], [])
 
     try:
-        each = list(
-            tqdm(
-                ahead(translate_one, plan, workers) if workers > 1 else map(translate_one, plan),
-                total=len(plan),
-                unit="image",
-                delay=2,
-                mininterval=1,
-                disable=None,
-            )
-        )
+        outcomes = ahead(translate_one, plan, workers) if workers > 1 else map(translate_one, plan)
+        each = list(tqdm(outcomes, total=len(plan), unit="image", delay=2, mininterval=1, disable=None))
     finally:
         take_threads(cores)
     return Outcome([path for one in each for path in one.written], [reason for one in each for reason in one.failed])

@@ -72,6 +72,7 @@ def test_rows_pair_by_seed_and_show_what_is_missing(tmp_path):
         "-2.0 [-4.5, +0.5]",
         "27.94",
     )
+    assert "only the seeds that both methods have" in table.notes[1]
     assert set(table.shown["Mean ± SD"][table.numbers["dataset"] == "apple2orange"]) == {"missing"}
 
 
