@@ -58,7 +58,7 @@ def spread_table(evidence: Evidence) -> Table:
     title = f"The paper's gains and the spread of seeds (preset {evidence.options.preset})"
     return Table(title, pd.DataFrame(text), pd.DataFrame(rows), notes)
 
-# %% ../nbs/lib/51_questions.ipynb #c452f0f8
+# %% ../nbs/lib/51_questions.ipynb #e59872ca
 def spill_on(chosen_by: list[float], spill: list[float]) -> float:
     "The mean `spill` on the images that are failures in `chosen_by`."
     chosen = failures(chosen_by)
@@ -80,7 +80,7 @@ def mask_table(evidence: Evidence) -> Table:
         ],
         "All test images": [
             between(evidence, task, measure, *rivals)
-            for rivals in (names, ("masked", "cyclegan"))
+            for rivals in (names, ("masked", "cyclegan"), ("attention-masked", "masked"))
             for task in both
             for measure in dict.fromkeys([evidence.spill(task.dataset), *evidence.quality(task.dataset)])
         ],
