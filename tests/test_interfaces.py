@@ -122,7 +122,13 @@ def test_imports_run_one_way():
     chapters = [path.stem[3:] for path in sorted((ROOT / "nbs/lib").glob("*.ipynb"))][:-2]
     for i, chapter in enumerate(chapters):
         nodes = ast.walk(ast.parse((ROOT / "attn_translate" / f"{chapter}.py").read_bytes()))
-        used = {node.module or node.names[0].name for node in nodes if isinstance(node, ast.ImportFrom) and node.level}
+        used = {
+            (node.module or alias.name).removeprefix("attn_translate.")
+            for node in nodes
+            # nbdev leaves indented and wrapped imports absolute.
+            if isinstance(node, ast.ImportFrom) and (node.level or node.module.startswith("attn_translate."))
+            for alias in node.names
+        }
         assert used <= set(chapters[:i]), chapter
 
 
