@@ -18,6 +18,7 @@ report: install
 	.venv/bin/papermill nbs/report.ipynb out.ipynb -p preset demo
 	.venv/bin/papermill nbs/report.ipynb out.ipynb
 	.venv/bin/papermill nbs/report.ipynb out.ipynb -p extractor dinov2
+	.venv/bin/papermill nbs/report.ipynb out.ipynb -p extractor dinov2 -p outputs outputs/unaugmented
 
 # pytest includes the check that attn_translate/ is what the notebooks export.
 test: install

@@ -148,3 +148,12 @@ def test_the_committed_tables_are_those_of_the_committed_results(place, options,
         for folder in (tmp_path, ROOT / "outputs/tables" / place)
     )
     assert rebuilt == committed
+
+
+def test_the_follow_ups_committed_table_is_that_of_its_results(tmp_path):
+    outputs = ROOT / "outputs/unaugmented"
+    found = Evidence(Reporting.parse({"outputs": outputs, "extractor": "dinov2"}))
+    assert {result["settings"]["augment"] for result in found.results} == {False}
+    grounds(found).save(tmp_path / "comparisons")
+    for name in "comparisons.md", "comparisons.csv", "comparisons.tex":
+        assert (tmp_path / name).read_bytes() == (outputs / "tables/small-dinov2" / name).read_bytes()
