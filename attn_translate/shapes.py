@@ -13,6 +13,16 @@ from torch.nn.functional import adaptive_avg_pool2d
 
 from .config import Direction
 
+# %% ../nbs/lib/19_shapes.ipynb #94589b79
+def _line(draw: ImageDraw.ImageDraw, ends: tuple[float, ...], fill: int | tuple[int, ...], width: int) -> None:
+    if width > 1:
+        draw.line(ends, fill, width)
+    else:
+        start, end = np.array(ends, int).reshape(2, 2)
+        steps = max(1, *abs(end - start))
+        moved = (2 * np.arange(steps + 1)[:, None] * abs(end - start) + steps) // (2 * steps)
+        draw.point((start + np.sign(end - start) * moved).ravel().tolist(), fill)
+
 # %% ../nbs/lib/19_shapes.ipynb #36795e06
 def _brown(random: np.random.Generator) -> tuple[int, ...]:
     return tuple(
@@ -37,7 +47,7 @@ def _background(random: np.random.Generator, size: int) -> Image.Image:
             case 1:
                 draw.regular_polygon((x, y, 0.7 * r), 5, fill=grey)
             case _:
-                draw.line((x, y - 2 * r, x, y + r), fill=grey, width=max(1, size // 24))
+                _line(draw, (x, y - 2 * r, x, y + r), grey, size // 24)
     return image
 
 # %% ../nbs/lib/19_shapes.ipynb #17f83c60
@@ -51,9 +61,9 @@ def _animals(random: np.random.Generator, size: int) -> Image.Image:
         draw.ellipse((x - r, y - 0.52 * r, x + r, y + 0.52 * r), fill=1)
         for hip in -0.75, -0.4, 0.4, 0.75:
             foot = x + (hip + random.uniform(-0.2, 0.2)) * r
-            draw.line((x + hip * r, y, foot, y + 1.25 * r), fill=1, width=max(1, round(0.18 * r)))
+            _line(draw, (x + hip * r, y, foot, y + 1.25 * r), 1, round(0.18 * r))
         head_x, head_y = x + 1.15 * facing * r, y + random.uniform(-1, 0.2) * r
-        draw.line((x + 0.6 * facing * r, y, head_x, head_y), fill=1, width=max(1, round(0.42 * r)))
+        _line(draw, (x + 0.6 * facing * r, y, head_x, head_y), 1, round(0.42 * r))
         draw.ellipse((head_x - 0.36 * r, head_y - 0.22 * r, head_x + 0.36 * r, head_y + 0.22 * r), fill=1)
     return mask
 
