@@ -16,7 +16,7 @@ from typing import Any, NamedTuple
 import safetensors.torch
 from torch import Tensor
 
-from .files import write_bytes
+from .files import write_bytes, writing_to
 from .runs import Run, read_note, write_tensors
 from .step import Trainer
 
@@ -38,7 +38,7 @@ class Tally:
     def write_line(self, run: Run, lr: float) -> None:
         "Append the mean losses to the log, and start anew."
         means = {name: total.item() / (self.step - self.logged) for name, total in sorted(self.sums.items())}
-        with run.log_file.open("a") as file:
+        with writing_to(run.log_file), run.log_file.open("a") as file:
             file.write(json.dumps({"step": self.step, "seconds": round(self.seconds, 3), "lr": lr} | means) + "\n")
             file.flush()
             os.fsync(file.fileno())
@@ -52,7 +52,8 @@ def save_state(run: Run, trainer: Trainer, tally: Tally) -> None:
         tensors |= half.moments()
     tensors |= {f"pool/{name}": pool for name, pool in trainer.pools.items()}
     tensors |= {f"sum/{name}": total for name, total in tally.sums.items()}
-    write_tensors(run.resume_file, tensors, {"step": tally.step, "seconds": tally.seconds, "logged": tally.logged})
+    note = {"step": tally.step, "seconds": tally.seconds, "logged": tally.logged}
+    write_tensors(run.resume_file, tensors, note | {"recipe": trainer.settings.recipe | {"init": None}})
 
 
 class Saved(NamedTuple):

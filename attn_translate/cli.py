@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 import attn_translate
-from .config import Evaluation, FileTranslation, FolderScoring, Machine, OneWay, Settings
+from .config import Evaluation, FileTranslation, FolderScoring, Machine, OneWay, Settings, Timing
 from .options import Options, UserError, suggest
 
 # %% ../nbs/lib/55_cli.ipynb #7a3888fe
@@ -61,6 +61,12 @@ def _export(model: str, target: str, direction: str | None = None) -> None:
     print(f"Wrote {export(load(model, 'cpu'), target, direction)}.", file=sys.stderr)
 
 
+def _benchmark(**values: Any) -> None:
+    from attn_translate.benchmark import check_and_time
+
+    check_and_time(**values)
+
+
 _MODEL = {"model": "a run folder, its weights.safetensors, or a .pth file of the original CycleGAN code"}
 _COMMANDS: dict[str, tuple[Any, str, dict[str, str], list[type[Options]]]] = {
     "train": (_train, "train a model, or go on with one", {}, [Settings]),
@@ -83,6 +89,7 @@ _COMMANDS: dict[str, tuple[Any, str, dict[str, str], list[type[Options]]]] = {
         _MODEL | {"target": "a new .onnx or .pth file"},
         [OneWay],
     ),
+    "benchmark": (_benchmark, "hold the tuned step to the plain one here, and time both", {}, [Timing, Settings]),
 }
 
 # %% ../nbs/lib/55_cli.ipynb #c41359d3

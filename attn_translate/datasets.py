@@ -8,11 +8,13 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from .collection import Collection, Drawn, Folder, fingerprint
+from .collection import Collection, Drawn, Folder, window_of
+from .deep import Window
 from .download import ARCHIVES, download
-from .files import absolute, project_root
+from .files import absolute, fingerprint, project_root
+from .formats import SUFFIXES
 from .images import visible
-from .options import UserError, suggest
+from .options import UserError, listed, say, suggest
 
 # %% ../nbs/lib/22_datasets.ipynb #1f16e403
 @dataclass(frozen=True)
@@ -32,6 +34,11 @@ class Dataset:
         "The number of images in each split."
         return {name: len(split) for name, split in self.splits.items()}
 
+    @property
+    def windows(self) -> dict[str, Window]:
+        "The window of values of each domain that has deep images."
+        return {domain: window for domain in "AB" if (window := self.splits[f"train{domain}"].window)}
+
     def shown(self, domain: str) -> Collection:
         "The images that samples of domain A or B are taken from."
         return self.splits.get(f"test{domain}") or self.splits[f"train{domain}"]
@@ -49,52 +56,82 @@ def shapes() -> Dataset:
         },
     )
 
-# %% ../nbs/lib/22_datasets.ipynb #3e20cdf7
+# %% ../nbs/lib/22_datasets.ipynb #e8ce1f70
 _LAYOUT = "trainA and trainB (with testA and testB for scores), or just two folders of images"
+_SPLIT = "(train|test|val)(?:ing|id|idation)?(?:set)?"
 
 
 def _subfolders(folder: Path) -> list[Path]:
     return sorted((entry for entry in visible(folder) if entry.is_dir()), key=lambda entry: entry.name.casefold())
 
 
-def _split_name(*parts: str) -> str | None:
-    match = re.fullmatch(r"(train|test)([ab])", re.sub(r"[-_ ]", "", "".join(parts).lower()))
-    return match[1] + match[2].upper() if match else None
+def _meaning(name: str) -> tuple[str, str]:
+    "The split and the domain that a folder's name says; either may be empty."
+    match = re.fullmatch(f"([ab])?(?:{_SPLIT})?(?(1)|([ab])?)", re.sub(r"[-_ ]", "", name.lower()))
+    return (match[2] or "", (match[1] or match[3] or "").upper()) if match else ("", "")
 
 
-def _two_domains(folder: Path, part: str) -> list[tuple[str | None, Path]]:
-    inner = _subfolders(folder)
-    if any(_split_name(part, entry.name) for entry in inner) or len(inner) != 2:
-        return [(_split_name(part, entry.name), entry) for entry in inner]
-    return [(part + domain, entry) for domain, entry in zip("AB", inner, strict=True)]
+def _domains(folders: list[Path], names: set[str]) -> list[tuple[str, Path]]:
+    "Those of `folders` that are a domain, given the `names` of all folders in such a place."
+    if lettered := [(domain, folder) for folder in folders if (domain := _meaning(folder.name)[1])]:
+        return lettered
+    return (
+        [("AB"[sorted(names).index(folder.name.casefold())], folder) for folder in folders] if len(names) == 2 else []
+    )
 
 
+def _splits_within(folder: Path) -> list[tuple[str, Path]]:
+    "The splits inside a domain's folder, which is all for training if it has none."
+    splits = [(split, entry) for entry in _subfolders(folder) if (split := _meaning(entry.name)[0])]
+    inside = {entry for _, entry in splits}
+    beside = [e.name for e in visible(folder) if e not in inside and (e.is_dir() or e.suffix.lower() in SUFFIXES)]
+    if splits and beside:
+        raise UserError(
+            f"{folder} holds {listed(beside)} beside {splits[0][1].name}, so it is unclear what to train on; "
+            "move each into train, test or val."
+        )
+    return splits or [("train", folder)]
+
+# %% ../nbs/lib/22_datasets.ipynb #a89daf17
 def find_splits(folder: Path) -> dict[str, Path]:
     "The folder of each split of a dataset."
-    top = _subfolders(folder)
-    named = [(_split_name(entry.name), entry) for entry in top]
-    for entry in top:
-        if entry.name.lower() in ("train", "test"):
-            named += _two_domains(entry, entry.name.lower())
-    if not any(re.match(r"(train|test|val)(ing|id|idation)?([-_ ]?[ab])?$", entry.name.lower()) for entry in top):
-        named += _two_domains(folder, "train")
+    top, named = {entry: _meaning(entry.name) for entry in _subfolders(folder)}, []
+    if any(split for split, _ in top.values()):
+        named += [(split + domain, entry) for entry, (split, domain) in top.items() if split and domain]
+        inner = {entry: _subfolders(entry) for entry, (split, domain) in top.items() if split and not domain}
+        names = {each.name.casefold() for entry, found in inner.items() if top[entry][0] == "train" for each in found}
+        for entry, found in inner.items():
+            known = [each for each in found if each.name.casefold() in names or _meaning(each.name)[1]]
+            named += [(top[entry][0] + domain, each) for domain, each in _domains(known, names)]
+            if left_out := [each.name for each in found if each not in known]:
+                say(f"Left out of {entry}, because no training folder has the same name: {listed(left_out)}.")
+    else:
+        for domain, entry in _domains(list(top), {entry.name.casefold() for entry in top}):
+            named += [(split + domain, each) for split, each in _splits_within(entry)]
     splits: dict[str, Path] = {}
     for name, entry in named:
-        if name and splits.setdefault(name, entry) != entry:
+        if splits.setdefault(name, entry) != entry:
             raise UserError(f"{splits[name]} and {entry} both mean {name}; rename or remove one.")
     return dict(sorted(splits.items()))
 
 
 def from_folder(folder: Path) -> Dataset:
     "The dataset in `folder`."
-    found = {name: Folder(path) for name, path in find_splits(folder).items()}
+    places = find_splits(folder)
+    found = {name: Folder(path) for name, path in places.items() if not name.startswith("val")}
     for name in "trainA", "trainB":
         if not found.get(name):
-            entries = [entry.name for entry in visible(folder)]
-            holds = (", ".join(entries[:8]) or "nothing") + (" and more" if len(entries) > 8 else "")
+            holds = listed([entry.name for entry in visible(folder)]) or "nothing"
             fault = f"{found[name].folder} has no images" if name in found else f"{folder} has no {name}"
+            if name in found and found[name].other_files:
+                fault += f", only {listed([path.name for path in found[name].other_files], 3)}"
             raise UserError(f"{fault}: expected {_LAYOUT}, and found {holds}.")
-    return Dataset(folder.name, {name: split for name, split in found.items() if split}, folder)
+    if not (found.get("testA") or found.get("testB")):
+        found |= {name.replace("val", "test"): Folder(path) for name, path in places.items() if name.startswith("val")}
+    windows = {domain: window_of([found[f"train{domain}"]]) for domain in "AB"}
+    for name, split in found.items():
+        split.window, split.label = windows[name[-1]], split.folder.relative_to(folder).as_posix()
+    return Dataset(folder.name, {name: split for name, split in sorted(found.items()) if split}, folder)
 
 # %% ../nbs/lib/22_datasets.ipynb #77699be7
 def locate(dataset: str, data_dir: str | None = None) -> Path | None:

@@ -4,17 +4,20 @@
 __all__ = ['dataset_of', 'evaluate', 'score']
 
 # %% ../nbs/lib/41_evaluation.ipynb #3b967d4b
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
-from .collection import Drawn, Folder, check
+from .collection import Drawn, Folder, check, window_of
 from .config import DIRECTIONS, Evaluation, FolderScoring
-from .datasets import Dataset, open_dataset
+from .datasets import Dataset, from_folder, open_dataset
 from .extractors import Extractor, default_extractor
 from .features import real_features
-from .files import PathLike, absolute
+from .files import PathLike, absolute, project_root
 from .hardware import running_on
 from .metrics import distances
 from .options import UserError
+from .privacy import remembered_folder
 from attn_translate.results import (
     check_comparable,
     check_same_training,
@@ -29,18 +32,32 @@ from .runs import Run, read_networks
 from .scoring import feature_score, masked_score, scored_images
 from .training import check_same_run
 
-# %% ../nbs/lib/41_evaluation.ipynb #3160486d
+# %% ../nbs/lib/41_evaluation.ipynb #f5b0c4f8
+def _find_dataset(run: Run) -> Dataset:
+    stored, trained_on = run.settings.dataset, run.config["data"]["fingerprint"]
+    if stored == "shapes":
+        return open_dataset(stored)
+    name, found = Path(stored).name, []
+    for place in run.path / stored, remembered_folder(trained_on), project_root() / "data" / name, Path(name):
+        if place and absolute(place).is_dir():
+            with suppress(UserError):  # another folder of that name
+                found.append(from_folder(absolute(place)))
+                if found[-1].fingerprint() == trained_on:
+                    return found[-1]
+    if not found:
+        raise UserError(f"The run's dataset, {name}, can't be found; give its place as dataset.")
+    return found[0]  # which is then refused, with the difference
+
+
 def dataset_of(run: Run, moved_to: str | None = None) -> Dataset:
     "The dataset that a finished run was trained on."
-    settings = run.settings
+    run.check_whole()
     if not run.finished:
         raise UserError(
-            f"{run.shown} is at step {run.step} of {settings.steps}; run its training again to finish it first."
+            f"{run.shown} is at step {run.step} of {run.settings.steps}; run its training again to finish it first."
         )
-    if not moved_to and settings.dataset != "shapes" and not absolute(settings.dataset).is_dir():
-        raise UserError(f"The run's dataset is no longer at {settings.dataset}; give its new place as dataset.")
-    dataset = open_dataset(moved_to or settings.dataset, settings.data_dir)
-    check_same_run(run, settings, dataset)
+    dataset = open_dataset(moved_to) if moved_to else _find_dataset(run)
+    check_same_run(run, run.settings, dataset)
     return dataset
 
 # %% ../nbs/lib/41_evaluation.ipynb #ca4bd607
@@ -87,9 +104,10 @@ def score(first: PathLike, second: PathLike, **values: Any) -> dict[str, Any]:
         if not path.is_dir() or len(folder := Folder(path)) < 2:
             raise UserError(f"{path} is not a folder with at least 2 images; name one that is.")
         folders.append(folder)
+    folders[0].window = folders[1].window = window = window_of(folders)
     check(folders, options.image_size)
     with running_on(options) as device:
         extractor = Extractor(options.extractor or "inception", options, device)
         a, b = (real_features(extractor, folder, options.image_size) for folder in folders)
         how = {"protocol": "folders", "image_size": options.image_size, "images": len(a), "reference_images": len(b)}
-        return distances(a, b) | extractor.identity | how
+        return distances(a, b) | extractor.identity | how | ({"window": str(window)} if window else {})

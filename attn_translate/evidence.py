@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from pydantic import Field
 from scipy.stats import t
 
-from .config import DIRECTIONS, PRESETS, Direction, ExtractorName, Protocol
+from .config import DIRECTIONS, METHODS, PRESETS, Direction, ExtractorName, Protocol
 from .extractors import default_extractor
 from .files import absolute, project_root
 from .options import Options, UserError, suggest
@@ -134,11 +134,12 @@ class Evidence:
 
     def runs(self, dataset: str, method: str) -> dict[int, Result]:
         "The results of one method, by seed."
-        return {
-            r["settings"]["seed"]: r
-            for r in self.results
-            if (r["dataset"], r["settings"]["method"]) == (dataset, method)
-        }
+        return {r["settings"]["seed"]: r for r in self.results if (r["dataset"], r["label"]) == (dataset, method)}
+
+    def methods(self, dataset: str) -> list[str]:
+        "The methods that have results: the paper's in their order, and then all others."
+        ran = {result["label"] for result in self.results if result["dataset"] == dataset}
+        return [method for method in METHODS if method in ran] + sorted(ran - set(METHODS))
 
     def seeds(self, dataset: str) -> set[int]:
         "The seeds that any method was run with."

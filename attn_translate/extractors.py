@@ -4,7 +4,6 @@
 __all__ = ['INCEPTION_URL', 'INCEPTION_SHA256', 'LOADERS', 'fold_norms', 'Extractor', 'default_extractor']
 
 # %% ../nbs/lib/35_extractors.ipynb #3dd3011a
-import hashlib
 import pickle
 from collections.abc import Callable
 from pathlib import Path
@@ -16,17 +15,19 @@ from torch.nn.functional import interpolate
 from torch.nn.utils.fusion import fuse_conv_bn_eval
 
 from .config import ExtractorName, Scoring
-from .download import fetch
+from .download import fetch, hub_folder
 from .files import absolute, cache_dir
 from .hardware import choose_dtype, keep_freed_memory
 from .layers import memory_layout
 from .options import UserError
+from .runs import weights_digest
 
 # %% ../nbs/lib/35_extractors.ipynb #5bcdc430
 INCEPTION_URL = (
     "https://github.com/toshas/torch-fidelity/releases/download/v0.2.0/weights-inception-2015-12-05-6726825d.pth"
 )
 INCEPTION_SHA256 = "6726825d0af5f729cebd5821db510b11b1cfad8faad88a03f1befd49fb9129b2"
+_OFFLINE = "give a copy as extractor_weights"
 _Loaded = tuple[nn.Module, Callable[[Tensor], Tensor]]
 
 
@@ -47,7 +48,8 @@ def _inception(weights: Path | None) -> _Loaded:
 def _inception_imagenet(weights: Path | None) -> _Loaded:
     import timm
 
-    overlay = {"file": str(weights)} if weights else None
+    weights = weights or hub_folder("timm/inception_v3.tv_in1k", ["model.safetensors"], _OFFLINE) / "model.safetensors"
+    overlay = {"file": str(weights)}
     network = timm.create_model("inception_v3.tv_in1k", pretrained=True, pretrained_cfg_overlay=overlay, num_classes=0)
     config = timm.models.get_pretrained_cfg("inception_v3.tv_in1k")
     assert config is not None
@@ -61,7 +63,8 @@ def _dinov2(weights: Path | None) -> _Loaded:
     from transformers import Dinov2Model, logging
 
     logging.disable_progress_bar()
-    network, report = Dinov2Model.from_pretrained(weights or "facebook/dinov2-small", output_loading_info=True)
+    weights = weights or hub_folder("facebook/dinov2-small", ["config.json", "model.safetensors"], _OFFLINE)
+    network, report = Dinov2Model.from_pretrained(weights, output_loading_info=True)
     if report["missing_keys"]:  # they would be drawn at random
         raise ValueError("its weights are those of another network")
 
@@ -107,13 +110,10 @@ class Extractor:
         except _UNLOADABLE as error:
             reason = str(error).strip().partition("\n")[0][:120].rstrip(".:")
             raise UserError(f"The extractor {name} can't be loaded ({reason}); {fix}.") from None
-        digest = hashlib.sha256()
-        for tensor in network.state_dict().values():
-            digest.update(tensor.numpy().tobytes())
         self.name, self.device, self.bf16 = name, device, choose_dtype(device, options.precision) == torch.bfloat16
         self.identity = {
             "extractor": name,
-            "weights": digest.hexdigest()[:16],
+            "weights": weights_digest(network),
             "precision": "bf16" if self.bf16 else "fp32",
         }
         fold_norms(network.eval())

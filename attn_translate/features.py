@@ -5,17 +5,19 @@ __all__ = ['Features', 'drawn', 'real_features']
 
 # %% ../nbs/lib/36_features.ipynb #a2070d4b
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from .collection import Collection, fingerprint
+from .collection import Collection
 from .extractors import Extractor
-from .files import cache_dir, replacing
+from .files import cache_dir, fingerprint, replacing
 from .images import to_bytes
 
 # %% ../nbs/lib/36_features.ipynb #e47031ab
@@ -23,23 +25,25 @@ from .images import to_bytes
 class Features:
     "A table with one row for each image. Indexing and adding move no numbers; `read` does."
 
-    rows: Sequence[tuple[Path, int]]  # a file, and a row in it
+    rows: Sequence[tuple[NDArray[np.float32], int]]  # a table, and a row in it
     width: int
 
     @classmethod
-    def write(cls, batches: Iterable[Tensor], path: Path) -> Self:
-        "Store `batches` of rows in a new file."
-        count = 0
+    def write(cls, batches: Iterable[Tensor], count: int, path: Path) -> Self:
+        "Store `count` rows, which come in `batches`, in a new file."
         with replacing(path) as partial, partial.open("wb") as file:
             for batch in batches:
+                if not file.tell():
+                    header = {"descr": "<f4", "fortran_order": False, "shape": (count, batch.shape[1])}
+                    np.lib.format.write_array_header_1_0(file, header)
                 file.write(batch.numpy().astype("<f4").tobytes())
-                count += len(batch)
-        return cls.open(path, count)
+        return cls.open(path)
 
     @classmethod
-    def open(cls, path: Path, count: int) -> Self:
-        "The `count` rows of a file."
-        return cls([(path, row) for row in range(count)], path.stat().st_size // (4 * count))
+    def open(cls, path: Path) -> Self:
+        "The rows of a file."
+        table = np.load(path, mmap_mode="r")
+        return cls([(table, row) for row in range(len(table))], table.shape[1])
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -52,8 +56,7 @@ class Features:
 
     def read(self) -> Tensor:
         "The rows, in float64."
-        table = [np.fromfile(path, "<f4", self.width, offset=4 * self.width * row) for path, row in self.rows]
-        return torch.from_numpy(np.stack(table)).double()
+        return torch.from_numpy(np.stack([table[row] for table, row in self.rows])).double()
 
     def chunks(self) -> Iterator[Tensor]:
         "The rows, a thousand at a time."
@@ -74,7 +77,8 @@ def real_features(
 ) -> Features:
     "The features of a collection, or of some of its images."
     chosen = range(len(images)) if indices is None else indices
-    path = cache_dir("features") / fingerprint([extractor.identity, size, *(images.digests[i] for i in chosen)])
-    if path.exists():
-        return Features.open(path, len(chosen))
-    return Features.write((extractor(to_bytes(batch)) for batch in images.batches(size, chosen)), path)
+    path = cache_dir("features") / f"{fingerprint([extractor.identity, size, *map(images.cache_key, chosen)])}.npy"
+    with suppress(OSError, ValueError, EOFError):  # not in the cache, or damaged
+        return Features.open(path)
+    batches = images.batches(size, chosen, extractor.device.type)
+    return Features.write((extractor(to_bytes(batch)) for batch in batches), len(chosen), path)

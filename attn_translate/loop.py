@@ -40,9 +40,8 @@ def save(run: Run, trainer: Trainer, tally: Tally, dataset: Dataset, sample: boo
         save_image(
             sample_picture(networks, dataset, settings.image_size), run.path / "samples" / f"step{tally.step:07}.jpg"
         )
-    write_tensors(
-        run.weights_file, networks.state_dict(), {"step": tally.step, "settings": settings.recipe | {"init": None}}
-    )
+    note = {"step": tally.step, "settings": settings.recipe | {"init": None}, "windows": dataset.windows}
+    write_tensors(run.weights_file, networks.state_dict(), note)
     if last:
         run.resume_file.unlink(missing_ok=True)
 

@@ -4,7 +4,6 @@
 __all__ = ['TILE_ABOVE', 'MAX_WORKING_PIXELS', 'Model', 'load']
 
 # %% ../nbs/lib/30_models.ipynb #7c63e22a
-import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, overload
@@ -14,17 +13,23 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import interpolate, pad
 
-from .config import DIRECTIONS, Direction, Machine, OneWay, Translation
+from .config import DIRECTIONS, Direction, Machine, Translation
+from .deep import Window
 from .files import PathLike, absolute
-from .hardware import choose_device, choose_dtype
+from .hardware import choose_device, choose_dtype, tf32
 from .images import as_rgb, read_image, shorter_side_at, to_bytes, to_image, to_tensor
 from .layers import tuned_copy
 from .networks import Generator, Judge
 from .objective import Leg
-from .options import UserError
-from .original import discriminator_from_original, generator_from_original
+from .options import UserError, listed
+from attn_translate.original import (
+    GENERATOR_NAME,
+    discriminator_from_original,
+    generator_from_original,
+    named_direction,
+)
 from .pictures import overlay
-from .runs import Run, read_networks
+from .runs import Run, read_networks, read_note
 from .tiling import translate_tiled
 
 # %% ../nbs/lib/30_models.ipynb #9fa0c3a8
@@ -59,7 +64,9 @@ class Model:
         judges: dict[Direction, Judge],
         image_size: int,
         device: str = "auto",
+        windows: dict[str, Window] | None = None,  # for the deep images of domain A and B
     ) -> None:
+        self.windows = windows or {}
         self.generators, self.judges, self.image_size = generators, judges, image_size
         self.device = choose_device(device)
         for network in *generators.values(), *judges.values():
@@ -83,6 +90,10 @@ class Model:
             raise UserError("Attention maps need the discriminator; put its latest_net_D file beside the generator's.")
         return self.judges[direction]
 
+    def window(self, options: Translation) -> Window | None:
+        "The window that a deep input goes through."
+        return options.window or self.windows.get("A" if self.direction(options.direction) == "AtoB" else "B")
+
     def working_size(self, size: tuple[int, int], scale: str | int) -> tuple[int, int]:
         "The width and height at which an image of `size` goes through the generator."
         width, height = (
@@ -96,6 +107,7 @@ class Model:
         return width, height
 
     @torch.no_grad()
+    @tf32(allowed=False)
     def generate(self, x: Tensor, options: Translation) -> Tensor:
         "The generator's result for one image at its working size."
         direction, padded = self.direction(options.direction), _padded(x, 8)
@@ -117,7 +129,7 @@ class Model:
     def translate(
         self, source: Tensor | PathLike | Image.Image, direction: str | None = None, **options: Any
     ) -> Tensor | Image.Image:
-        "A file or a PIL image as a translated PIL image, or a tensor as a tensor; `scale` and `precision` are options."
+        "A file or a PIL image as a translated PIL image, or a tensor as a tensor; see `Translation` for the options."
         chosen = Translation.parse({"direction": direction} | options)
         if isinstance(source, Tensor):
             x, size = _as_batch(source), (source.shape[-1], source.shape[-2])
@@ -126,45 +138,64 @@ class Model:
             working = self.working_size(size, chosen.scale)
             result = torch.cat([_resized(self.generate(_resized(one, working), chosen), size) for one in x.split(1)])
             return (to_bytes(result) if source.dtype == torch.uint8 else result).reshape(source.shape).to(source)
-        image = _open(source)
+        image = _open(source, self.window(chosen))
         x = to_tensor([image.resize(self.working_size(image.size, chosen.scale), Image.Resampling.BICUBIC)])
         return to_image(self.generate(x, chosen)[0]).resize(image.size, Image.Resampling.BICUBIC)
 
     @torch.enable_grad()
-    def attention(self, source: Tensor | PathLike | Image.Image, direction: str | None = None) -> Image.Image:
+    @tf32(allowed=False)
+    def attention(
+        self, source: Tensor | PathLike | Image.Image, direction: str | None = None, window: Window | None = None
+    ) -> Image.Image:
         "One image under its attention map, which is always taken at the scale of training."
-        chosen = self.direction(OneWay.parse({"direction": direction}).direction)
-        image = to_image(_as_batch(source).squeeze(0)) if isinstance(source, Tensor) else _open(source)
+        options = Translation.parse({"direction": direction, "window": window})
+        chosen = self.direction(options.direction)
+        image = (
+            to_image(_as_batch(source).squeeze(0))
+            if isinstance(source, Tensor)
+            else _open(source, self.window(options))
+        )
         width, height = (max(4, round(length / 4) * 4) for length in self.working_size(image.size, "model"))
         x = to_tensor([image.resize((width, height), Image.Resampling.BICUBIC)]).to(self.device)
         (maps,) = Leg(self.generators[chosen], self.judge(chosen), x).maps(self.generators[chosen].last_blocks())
         return to_image(overlay(x, maps)[0]).resize(image.size, Image.Resampling.BICUBIC)
 
 
-def _open(source: PathLike | Image.Image) -> Image.Image:
-    return as_rgb(source) if isinstance(source, Image.Image) else read_image(absolute(source))
+def _open(source: PathLike | Image.Image, window: Window | None) -> Image.Image:
+    return as_rgb(source, window) if isinstance(source, Image.Image) else read_image(absolute(source), window)
 
 # %% ../nbs/lib/30_models.ipynb #46d0c052
 def _load_original(paths: list[Path], device: str) -> Model:
     generators: dict[Direction, Generator] = {}
     judges: dict[Direction, Judge] = {}
-    for path in paths:
-        direction = DIRECTIONS[path.stem.endswith("G_B")]
-        generators[direction] = generator_from_original(path)
-        judge = path.with_stem(re.sub(r"G(_[AB])$", r"D\1", path.stem))
-        if judge != path and judge.is_file():
-            with suppress(UserError):  # a judge of another kind costs only the attention maps
-                judges[direction] = discriminator_from_original(judge)
+    for direction in DIRECTIONS:
+        found = [path for path in paths if (named_direction(path) or "AtoB") == direction]
+        if len(found) > 1:
+            raise UserError(
+                f"In {found[0].parent}, each of {listed([path.name for path in found])} could be the generator for "
+                f"{direction}; name one file, or move the others away."
+            )
+        for path in found:
+            generators[direction] = generator_from_original(path)
+            judge = path.with_stem(GENERATOR_NAME.sub("D", path.stem))
+            if judge != path and judge.is_file():
+                with suppress(UserError):  # a judge of another kind costs only the attention maps
+                    judges[direction] = discriminator_from_original(judge)
     return Model(generators, judges, 256, device)
 
 
 def load(source: PathLike, device: str = "auto") -> Model:
     "The model in a run folder, a weights file, or a `.pth` file or checkpoint folder of the original code."
     path, device = absolute(source), Machine.parse({"device": device}).device
-    if path.is_dir() and (latest := sorted(path.glob("latest_net_G*.pth"))):
-        return _load_original(latest, device)
     if path.is_dir():
-        path = Run(path).weights_file
+        run, originals = Run(path), sorted(path.glob("latest_net_G*.pth"))
+        if run.config_file.exists() and (run.weights_file.exists() or run.log_file.exists()):
+            run.check_whole()
+        elif originals and run.weights_file.exists():
+            raise UserError(f"{path} holds both weights.safetensors and {originals[0].name}; name one of the files.")
+        elif originals:
+            return _load_original(originals, device)
+        path = run.weights_file
     if not path.is_file():
         raise UserError(
             f"There is no model at {absolute(source)}; name a run folder, its weights.safetensors, "
@@ -176,4 +207,6 @@ def load(source: PathLike, device: str = "auto") -> Model:
     cycles = {direction: networks.cycle(direction) for direction in DIRECTIONS}
     generators = {direction: cycle.there for direction, cycle in cycles.items()}
     judges = {direction: cycle.judge_there for direction, cycle in cycles.items()}
-    return Model(generators, judges, settings.image_size, device)
+    stored = read_note(path).get("windows", {})
+    windows = {domain: tuple(window) if isinstance(window, list) else window for domain, window in stored.items()}
+    return Model(generators, judges, settings.image_size, device, windows)

@@ -13,7 +13,6 @@ import seaborn as sns
 from matplotlib.figure import Figure
 
 from . import figures
-from .config import METHODS
 from .documents import Table
 from .evidence import WITHOUT_FOREGROUND, Evidence, Reporting, tasks
 from .images import read_image
@@ -32,7 +31,7 @@ def training_curves(evidence: Evidence) -> Figure:
         "their range."
     )
     figure = figures.captioned((9, 1.7 * len(evidence.stored) + 0.3), caption)
-    shown = [result for result in evidence.results if result["settings"]["method"] in methods]
+    shown = [result for result in evidence.results if result["label"] in methods]
     terms = logged_terms(name for result in shown for name in result["log"]) or TERMS[:1]
     for row, dataset in zip(
         figure.subplots(len(evidence.stored), len(terms), squeeze=False), evidence.stored, strict=True
@@ -53,7 +52,7 @@ def training_curves(evidence: Evidence) -> Figure:
 @house_style()
 def seed_plot(evidence: Evidence) -> Figure:
     "The main score of each seed."
-    ran = {name: [method for method in METHODS if evidence.runs(name, method)] for name in evidence.stored}
+    ran = {name: evidence.methods(name) for name in evidence.stored}
     heights = [0.8 + 0.22 * len(methods) for methods in ran.values()]
     figure = figures.captioned(
         (7.4, sum(heights) + 0.2),

@@ -14,15 +14,16 @@ from PIL import Image
 from torch import Tensor
 from torch.nn.functional import interpolate
 
-from .collection import Collection, fingerprint
-from .config import Settings, differences
+from .collection import Collection
+from .config import Settings, differences, is_of_method
 from .datasets import Dataset
-from .files import read_json, write_json
+from .files import read_json, write_json, writing_to
 from .images import read_image, save_image, to_image
 from .inspection import look
 from .networks import Cycle
 from .options import UserError
 from .pictures import overlay
+from .privacy import init_mark
 from .runs import FORMAT_VERSION, Run, check_format, merged_scores, stored_settings
 
 # %% ../nbs/lib/40_results.ipynb #a09374fb
@@ -31,48 +32,54 @@ Result = dict[str, Any]
 
 def identity(settings: Settings, dataset: Dataset) -> Result:
     "The part of a result that is known before the run."
-    recipe = settings.recipe | {"init": settings.init and fingerprint([settings.init])}
+    recipe = settings.recipe | {"init": (mark := init_mark(settings.init)) and mark.rpartition("#")[2]}
     data = {"train": dataset.fingerprint("train"), "test": dataset.fingerprint("test")} | dataset.counts
     return {"format_version": FORMAT_VERSION, "dataset": dataset.name, "settings": recipe, "data": data}
 
 
 def result_path(results_dir: Path, result: Result) -> Path:
     "Where a result is stored."
-    settings = result["settings"]
-    return results_dir.joinpath(
-        result["dataset"], settings["preset"], settings["method"], f"seed{settings['seed']}.json"
-    )
+    settings = stored_settings(result["settings"])
+    return results_dir.joinpath(result["dataset"], settings.preset, settings.label, f"seed{settings.seed}.json")
 
 
 def check_comparable(results: Iterable[Result], results_dir: Path) -> None:
     "Refuse results of one dataset that were made under different settings or data."
     first: dict[tuple[str, str], tuple[Result, dict[str, Any]]] = {}
     for result in results:
-        whole = stored_settings(result["settings"]).recipe | result["data"] | {"seed": None}
-        shared = {name: value for name, value in whole.items() if not name.startswith(("method", "attention_", "mask"))}
-        for group, record in ("", shared), (whole["method"], whole):
+        settings = stored_settings(result["settings"])
+        whole = settings.recipe | result["data"] | {"seed": None}
+        shared = {name: value for name, value in whole.items() if not is_of_method(name)}
+        for group, record in ("", shared), (settings.label, whole):
             other, expected = first.setdefault((result["dataset"], group), (result, record))
             if changed := differences(expected, record):
                 raise UserError(
-                    f"{result_path(results_dir, other)} was made otherwise than {whole['method']} with seed "
+                    f"{result_path(results_dir, other)} was made otherwise than {settings.label} with seed "
                     f"{result['settings']['seed']} ({changed}); "
                     "choose another folder as outputs, or remove the results and runs that no longer hold."
                 )
 
 
+def _refile(path: Path, result: Result, results_dir: Path) -> None:
+    "Move a result that lies under its method's bare name, and its sheets, to the folder of its label."
+    home = result_path(results_dir, result)
+    if home.exists() or path != home.parent.with_name(result["settings"]["method"]) / home.name:
+        raise UserError(f"{path} holds the result that belongs at {home}; move or remove it.")
+    with writing_to(home):
+        home.parent.mkdir(exist_ok=True)
+        for file in *path.parent.glob(f"{path.stem}.*.jpg"), path:
+            file.rename(home.with_name(file.name))
+
+
 def read_results(results_dir: Path, preset: str) -> list[Result]:
-    "All stored results of one preset, in a fixed order."
+    "All stored results of one preset, each with its `label`, in a fixed order."
     results = []
     for path in sorted(results_dir.glob(f"*/{preset}/*/seed*.json")):
         check_format(result := read_json(path), path)
         if path != result_path(results_dir, result):
-            raise UserError(
-                f"{path} holds the result that belongs at {result_path(results_dir, result)}; move or remove it."
-            )
-        results.append(result)
-    return sorted(
-        results, key=lambda result: (result["dataset"], result["settings"]["seed"], result["settings"]["method"])
-    )
+            _refile(path, result, results_dir)
+        results.append(result | {"label": stored_settings(result["settings"]).label})
+    return sorted(results, key=lambda result: (result["dataset"], result["settings"]["seed"], result["label"]))
 
 # %% ../nbs/lib/40_results.ipynb #6f37b211
 PICTURED, COLUMNS = 48, 16
@@ -115,6 +122,8 @@ def _thinned(log: list[dict[str, float]]) -> dict[str, list[float]]:
 
 def check_same_training(path: Path, run: Run) -> None:
     "Refuse to add the scores of `run` to the result of another training."
+    if not run.log:
+        raise UserError(f"{run.shown} has lost its log.jsonl, which a stored result needs; put it back.")
     untimed: dict[str, list[float]] = {"seconds": []}
     if path.exists() and read_json(path)["log"] | untimed != _thinned(run.log) | untimed:
         raise UserError(

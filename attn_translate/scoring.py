@@ -44,7 +44,9 @@ def scored_images(dataset: Dataset, domain: str, protocol: Protocol) -> list[Col
 # %% ../nbs/lib/39_scoring.ipynb #8f7fd7d4
 def _function(generator: Generator) -> Callable[[Tensor], Tensor]:
     fast, device = tuned_copy(generator, torch.float32).requires_grad_(False), next(generator.parameters()).device
-    return lambda images: torch.cat([fast(image.to(device)).cpu() for image in images.split(1)])
+    if device.type != "cpu":
+        return lambda images: fast(images.to(device)).cpu()
+    return lambda images: torch.cat([fast(image) for image in images.split(1)])  # one image fits the CPU's caches
 
 
 def translations(
@@ -55,7 +57,7 @@ def translations(
     pairs = [partners(source.names, target.names) for source, target in zip(sources, targets, strict=False)]
     for part, source in enumerate(sources):
         done, paired = 0, pairs[part] if len(pairs) == len(sources) and all(pairs) else None
-        for inputs in source.batches(size):
+        for inputs in source.batches(size, on=next(cycle.there.parameters()).device.type):
             results = as_saved(there(inputs))
             found = way_back(back, inputs, results, random) | {"border_change": border_change(inputs, results)}
             if paired:
@@ -109,15 +111,18 @@ def feature_score(
         }
 
     measures: dict[str, list[float]] = defaultdict(list)
-    with tempfile.TemporaryDirectory() as scratch:
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:  # Windows keeps a mapped file
         batches = translations(networks.cycle(direction), sources, targets, size, measures)
-        translated = Features.write((extractor(to_bytes(batch)) for batch in batches), Path(scratch) / "features")
+        translated = Features.write(
+            (extractor(to_bytes(batch)) for batch in batches), len(inputs), Path(scratch) / "features"
+        )
         score, left = judged(translated, reference, translated), sourceness(translated).tolist()
     untranslated = judged(inputs, reference, inputs)
     if "partner_error" in measures:
         untranslated["partner_error"] = _means(measures)["untranslated_partner_error"]
         del measures["untranslated_partner_error"]
-    how = {"direction": direction, **extractor.identity, "protocol": protocol, "image_size": size}
+    how: dict[str, Any] = {"direction": direction, **extractor.identity, "protocol": protocol, "image_size": size}
+    how |= {"folders": [part.label for part in (*sources, *targets)]}
     yardsticks = {"untranslated": untranslated, "real": judged(real, against, reference)}
     return (
         how

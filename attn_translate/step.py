@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .augmentation import DICE, augmented
 from .config import DIRECTIONS, Settings
+from .hardware import upload
 from .lanes import BothCycles, Lanes
 from .layers import memory_layout
 from .losses import discriminator_loss
@@ -95,7 +96,7 @@ class Trainer:
         "For Eq. 5 and for the real and fake images of Eq. 4, for each cycle: `(3, 2, images, DICE)`."
         count, random = self.settings.batch_size, np.random.default_rng([self.settings.seed, 3, step])
         mine = random.random((3, 2, count, DICE), np.float32)[:, :, self.team.share(count)]
-        return torch.from_numpy(mine).to(self.device, non_blocking=True)
+        return upload(torch.from_numpy(mine), self.device)
 
     def _seen(self, images: Tensor, dice: Tensor) -> Tensor:
         return self._laid_out(augmented(images, dice))

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import psutil
 import torch
 from pydantic import Field
 
@@ -19,7 +20,7 @@ from .download import ARCHIVES, LARGER_DOMAIN
 from .evidence import Reporting
 from .extractors import Extractor, default_extractor
 from .files import absolute, read_json
-from .hardware import choose_device, running_on
+from .hardware import choose_device, running_on, usable_cards
 from .options import Several, UserError
 from .results import PICTURED_METHODS, check_comparable, identity, read_results, result_path
 from .runs import Run, default_run_dir
@@ -81,12 +82,12 @@ def _methods(study: Study, dataset: str) -> list[str]:
 
 def _job(study: Study, settings: Settings, shared: dict[str, Any], dataset: Dataset | None, weights: str | None) -> Job:
     name, results_dir = dataset.name if dataset else settings.dataset, study.folder / "results"
-    run, label = Run(default_run_dir(name, settings, study.folder)), f"{name} {settings.method} seed {settings.seed}"
+    run, label = Run(default_run_dir(name, settings, study.folder)), f"{name} {settings.label} seed {settings.seed}"
     if dataset is None:  # a dry run downloads nothing
         steps = settings.steps or math.ceil(settings.epochs * LARGER_DOMAIN[name] / settings.batch_size)
         return Job(label, settings, {}, {}, steps, done=False)
     settings = settle(settings, dataset)
-    sheets = settings.seed == study.seeds[0] and settings.method in PICTURED_METHODS
+    sheets = settings.seed == study.seeds[0] and settings.label in PICTURED_METHODS
     path = result_path(results_dir, identity(settings, dataset))
     stored = read_json(path) if path.exists() else None
     scores = (
@@ -136,13 +137,13 @@ def plan(study: Study, shared: dict[str, Any]) -> list[Job]:
 
 # %% ../nbs/lib/45_study.ipynb #c5455c8e
 def slots(study: Study, jobs: list[Job]) -> list[dict[str, Any]]:
-    "The device and threads of each worker."
-    import psutil
-
+    "The device and threads of each worker on this machine."
+    if study.slurm_partition:  # this may be a login node, which says nothing of the others
+        return []
     settings, cores = jobs[0].settings, torch.get_num_threads()
     device = choose_device(settings.device)
-    every_gpu = device.type == "cuda" and device.index is None
-    devices = [f"cuda:{i}" for i in range(torch.cuda.device_count())] if every_gpu else [str(device)]
+    every_gpu = device.type == "cuda" and ":" not in settings.device
+    devices = [f"cuda:{i}" for i in usable_cards()] if every_gpu else [str(device)]
     needed = 2.5e9 + 600 * settings.batch_size * settings.width * settings.image_size**2  # bytes, with room to spare
     fit = (
         min(cores // (settings.threads or 1), int(psutil.virtual_memory().total / needed))
@@ -156,13 +157,17 @@ def slots(study: Study, jobs: list[Job]) -> list[dict[str, Any]]:
     ]
 
 
-def overview(jobs: list[Job], workers: list[dict[str, Any]]) -> tuple[pd.DataFrame, float]:
-    "The runs as a table, and the hours of training left, from a few timed steps without compiling."
-    pace = 0.0
-    if waiting := [job for job in jobs if job.steps_left]:
-        trial = waiting[-1].settings.model_copy(update=workers[0] | {"compile": "off", "steps": 100})
-        with running_on(trial) as device:
-            pace = median_seconds({"step": stepper(trial, device)}, rounds=1)["step"]
+def overview(jobs: list[Job], workers: list[dict[str, Any]]) -> str:
+    "The runs as a table, with the time left on this machine from a few timed steps without compiling."
     rows = [{"run": job.name, "state": "done" if job.done else "to do", "steps left": job.steps_left} for job in jobs]
-    table = pd.DataFrame(rows).assign(minutes=lambda table: (table["steps left"] * pace / 60).round(1))
-    return table, sum(job.steps_left for job in jobs) * pace / 3600 / len(workers)
+    table, waiting = pd.DataFrame(rows), [job for job in jobs if job.steps_left]
+    if not (workers and waiting):
+        return str(table.to_string(index=False))
+    trial = waiting[-1].settings.model_copy(update=workers[0] | {"compile": "off", "steps": 100})
+    with running_on(trial) as device:
+        minutes = table["steps left"] * median_seconds({"step": stepper(trial, device)}, rounds=1)["step"] / 60
+    return (
+        f"{table.assign(minutes=minutes.round(1)).to_string(index=False)}\n"
+        f"About {minutes.sum() / 60 / len(workers):.2f} hours of training on this machine, {len(workers)} at a time; "
+        "scoring comes on top."
+    )

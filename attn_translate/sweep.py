@@ -4,20 +4,32 @@
 __all__ = ['Assignment', 'sweep', 'check_failures']
 
 # %% ../nbs/lib/46_sweep.ipynb #0a76e217
+import json
 import logging
+import os
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
 from dataclasses import dataclass
+from pathlib import Path
 from queue import SimpleQueue
 from typing import Any
 
-from .files import project_root
+import psutil
+
+from .files import project_root, write_bytes
 from .options import UserError
 from .runs import Run
 from .study import Job, Study
 
 # %% ../nbs/lib/46_sweep.ipynb #571e22c3
+def _without_home(notebook: Path) -> None:
+    with suppress(OSError, UserError):
+        home = json.dumps(os.path.join(Path.home(), ""), ensure_ascii=False)[1:-1]  # as it is spelled in the file
+        if len(Path.home().parts) > 1:
+            write_bytes(notebook, notebook.read_bytes().replace(home.encode(), b"~/"))
+
+
 @dataclass
 class Assignment:
     "A job on one worker."
@@ -48,6 +60,8 @@ class Assignment:
                 return f"{error.evalue or error.ename} (see {run.shown}/{notebook})"
             except (OSError, RuntimeError, UserError) as error:  # a kernel that was killed, or a full disk
                 return f"{error} (in {notebook})"
+            finally:
+                _without_home(run.path / notebook)
         return None
 
     def checkpoint(self) -> Any:
@@ -58,8 +72,6 @@ class Assignment:
 
 # %% ../nbs/lib/46_sweep.ipynb #fa24aad7
 def _locally(jobs: list[Job], workers: list[dict[str, Any]]) -> Iterator[tuple[Job, str | None]]:
-    import psutil
-
     free: SimpleQueue[dict[str, Any]] = SimpleQueue()
     for worker in workers:
         free.put(worker)

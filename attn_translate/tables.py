@@ -13,10 +13,10 @@ from typing import Any
 
 import pandas as pd
 
-from .config import DIRECTIONS, METHODS
+from .config import DIRECTIONS, METHODS, assignment, is_of_method
 from .documents import Table
 from .evidence import WITHOUT_FOREGROUND, Evidence, Task, tasks
-from .runs import images_scored
+from .runs import images_scored, stored_settings
 
 # %% ../nbs/lib/48_tables.ipynb #224e4003
 PAPER: dict[tuple[str, str], dict[str, tuple[float, float]]] = {
@@ -130,7 +130,7 @@ def _machines(evidence: Evidence, dataset: str) -> str:
     used: dict[str, set[str]] = defaultdict(set)
     for result in evidence.results:
         if result["dataset"] == dataset:
-            used[result["hardware"]["name"]].add(result["settings"]["method"])
+            used[result["hardware"]["name"]].add(result["label"])
     return " and ".join(name + (f" ({', '.join(sorted(ran))})" if len(used) > 1 else "") for name, ran in used.items())
 
 
@@ -140,8 +140,11 @@ def how_scored(evidence: Evidence, dataset: str) -> str:
     if not there:
         return f"{dataset}: no results."
     result = next(result for result in evidence.results if result["dataset"] == dataset)
+    departures = stored_settings(result["settings"]).departures
+    changed = ", ".join(assignment(name, value) for name, value in departures.items() if not is_of_method(name))
     return (
-        f"{dataset}: {result['settings']['steps']:,} steps on {result['data']['trainA']:,} and "
+        f"{dataset}: {result['settings']['steps']:,} steps{f' with {changed}' if changed else ''} "
+        f"on {result['data']['trainA']:,} and "
         f"{result['data']['trainB']:,} images (fingerprint {result['data']['train']}); "
         f"scored by {there['extractor']}, protocol {there['protocol']}, at {there['image_size']} px, "
         f"on {images_scored(there)} images from A to B and {images_scored(back)} from B to A. "
@@ -170,14 +173,18 @@ def _notes(evidence: Evidence, datasets: list[str], text: pd.DataFrame, rows: li
 
 # %% ../nbs/lib/48_tables.ipynb #81adb7ba
 def table(
-    evidence: Evidence, title: str, datasets: list[str], measures: Callable[[str], list[str]], methods: list[str]
+    evidence: Evidence,
+    title: str,
+    datasets: list[str],
+    measures: Callable[[str], list[str]],
+    methods: Callable[[str], list[str]],
 ) -> Table:
     "A row for each task, measure and method."
     rows = [
         numbers(evidence, task, measure, method)
         for task in tasks(datasets)
         for measure in measures(task.dataset)
-        for method in methods
+        for method in methods(task.dataset)
     ]
     text = pd.DataFrame([shown(row, len(evidence.seeds(row["dataset"]))) for row in rows])
     repeated = text.duplicated(["Task", "Measure"]), text.duplicated("Task")
@@ -190,8 +197,14 @@ def table(
 # %% ../nbs/lib/48_tables.ipynb #f5e984af
 def all_tables(evidence: Evidence) -> dict[str, Table]:
     "The tables, by the names of their files."
-    pair, quality = ["cyclegan", "attention"], evidence.quality
-    ran = [method for method in METHODS if evidence.runs(evidence.ablated, method)]
+    quality = evidence.quality
+
+    def pair(dataset: str) -> list[str]:
+        others = [] if dataset == evidence.ablated else evidence.methods(dataset)  # which Table 3 doesn't show
+        return list(dict.fromkeys(["cyclegan", "attention", *others]))
+
+    def every(dataset: str) -> list[str]:
+        return list(dict.fromkeys([*METHODS, *evidence.methods(dataset)]))
 
     def shortcuts(dataset: str) -> list[str]:
         score = evidence.any_score(Task(dataset, "AtoB"))
@@ -201,7 +214,9 @@ def all_tables(evidence: Evidence) -> dict[str, Table]:
     return {
         "table-1": table(evidence, "Table 1. Datasets with a foreground", evidence.foreground, quality, pair),
         "table-2": table(evidence, "Table 2. Datasets without a foreground", [*WITHOUT_FOREGROUND], quality, pair),
-        "table-3": table(evidence, "Table 3. Ablations", [evidence.ablated], quality, [*METHODS]),
+        "table-3": table(evidence, "Table 3. Ablations", [evidence.ablated], quality, every),
         "table-shortcuts": table(evidence, "Shortcut measures", evidence.datasets, shortcuts, pair),
-        "table-variants": table(evidence, "Shortcut measures of the variants", [evidence.ablated], shortcuts, ran),
+        "table-variants": table(
+            evidence, "Shortcut measures of the variants", [evidence.ablated], shortcuts, evidence.methods
+        ),
     }

@@ -26,6 +26,7 @@ class Team:
 
     rank: int = 0
     size: int = 1
+    joined: bool = False  # whether there is a process group
 
     @property
     def leads(self) -> bool:
@@ -38,13 +39,13 @@ class Team:
 
     def average(self, tensor: Tensor) -> Tensor:
         "`tensor`, changed in place to its mean over the processes."
-        if self.size > 1:
+        if self.joined:
             dist.all_reduce(tensor.div_(self.size))
         return tensor
 
     def gather(self, part: Tensor) -> Tensor:
         "The whole batch of which `part` is this process's share."
-        if self.size == 1:
+        if not self.joined:
             return part
         parts = [torch.empty_like(part, memory_format=torch.contiguous_format) for _ in range(self.size)]
         dist.all_gather(parts, part.contiguous())
@@ -52,14 +53,14 @@ class Team:
 
     def highest(self, number: int) -> int:
         "The highest of the processes' numbers. It travels between hosts, so no GPU waits for it."
-        if self.size > 1:
+        if self.joined:
             dist.all_reduce(value := torch.tensor(number), dist.ReduceOp.MAX)
             number = int(value)
         return number
 
     def by_leader(self, work: Callable[[], _Value]) -> _Value:
         "What `work` gives in the leader, or the `UserError` that it raises, in every process."
-        if self.size == 1:
+        if not self.joined:
             return work()
         outcome: list[Any] = [None]
         if self.leads:
@@ -72,15 +73,16 @@ class Team:
             raise outcome[0]
         return cast(_Value, outcome[0])
 
-# %% ../nbs/lib/17_team.ipynb #48a0e010
+# %% ../nbs/lib/17_team.ipynb #a398a99f
 @contextmanager
 def joining(device: torch.device) -> Iterator[Team]:
     "The team that `torchrun` started this process in, else a team of one."
-    if "RANK" not in os.environ or int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    several = "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
+    if not several and "TORCHELASTIC_RUN_ID" not in os.environ:
         yield Team()
         return
     dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     try:
-        yield Team(dist.get_rank(), dist.get_world_size())
+        yield Team(dist.get_rank(), dist.get_world_size(), joined=True)
     finally:
         dist.destroy_process_group()

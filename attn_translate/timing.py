@@ -12,6 +12,7 @@ from itertools import count
 import torch
 
 from .config import Settings
+from .memory import check_memory
 from .networks import Networks
 from .step import Trainer
 
@@ -40,6 +41,7 @@ def median_seconds(rivals: Mapping[str, Callable[[], object]], rounds: int, turn
 # %% ../nbs/lib/43_timing.ipynb #ed699e6e
 def stepper(settings: Settings, device: torch.device) -> Callable[[], object]:
     "A call that makes one more training step."
+    check_memory(settings, device)
     trainer, steps = Trainer(Networks(settings).initialise(settings.seed).to(device), settings), count()
     shape = (2, settings.batch_size, 3, settings.image_size, settings.image_size)
     x, y = (torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 2 - 1).to(device)

@@ -66,9 +66,3 @@ def random_resnet(monkeypatch):
     resnet = torchvision.models.resnet18().eval()
     monkeypatch.setattr(training, "pretrained_resnet", lambda: resnet)
     return resnet
-
-
-@pytest.fixture
-def whole_fp32(monkeypatch):
-    "Keeps a GPU's fp32 convolutions from rounding to TF32."
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)

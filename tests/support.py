@@ -1,6 +1,8 @@
 "What several test files share."
 
+import os
 import signal
+import subprocess
 import sys
 from pathlib import Path
 
@@ -65,3 +67,11 @@ def signal_at(monkeypatch, at, number=signal.SIGTERM):
         return gradients(self, x, y, step)
 
     monkeypatch.setattr(Trainer, "gradients", interrupted)
+
+
+def torchrun(processes, environment=(), **values):
+    launcher = [sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={processes}", "--rdzv-backend=c10d"]
+    launcher += ["--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1", "-m", "attn_translate", "train"]
+    return subprocess.run(
+        [*launcher, *flags(**values)], env=os.environ | dict(environment), capture_output=True, text=True
+    )

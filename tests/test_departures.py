@@ -5,7 +5,6 @@ import math
 import numpy as np
 import onnxruntime
 import pytest
-import timm
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -166,7 +165,8 @@ def test_a_backbone_that_cant_be_had_is_named_before_any_work(dataset, tmp_path,
     def offline(*_, **__):
         raise FileNotFoundError
 
-    monkeypatch.setattr(timm, "create_model", offline)
+    monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
+    monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: None)
     with pytest.raises(UserError, match="discriminator=patch"):
         train(dataset=dataset, run_dir=tmp_path / "run")
     assert not (tmp_path / "run").exists()

@@ -2,12 +2,15 @@
 
 import hashlib
 import os
+import re
+import subprocess
 import threading
 import zipfile
 from functools import partial
-from http.server import HTTPServer, SimpleHTTPRequestHandler
+from http.server import BaseHTTPRequestHandler, HTTPServer, SimpleHTTPRequestHandler
 
 import pytest
+from support import COMMAND
 
 from attn_translate import UserError, download
 from attn_translate.datasets import open_dataset
@@ -45,3 +48,23 @@ def test_a_failed_download_leaves_nothing(archive, tmp_path, damage, cause):
     with pytest.raises(UserError, match=cause):
         open_dataset("maps", str(tmp_path / "data"))
     assert set(os.listdir(tmp_path / "data")) <= {".download.lock"}
+
+
+def test_a_proxy_that_refuses(tmp_path):
+    class Refusing(BaseHTTPRequestHandler):
+        def do_CONNECT(self):
+            self.send_error(403)
+
+    proxy = HTTPServer(("127.0.0.1", 0), Refusing)
+    threading.Thread(target=proxy.serve_forever, daemon=True).start()
+    environment = {
+        name: value for name, value in os.environ.items() if "proxy" not in name.lower() and not name.startswith("HF_")
+    }
+    environment |= {"https_proxy": f"http://127.0.0.1:{proxy.server_port}", "HF_HOME": str(tmp_path / "hub")}
+    environment |= {"HF_ENDPOINT": "https://127.0.0.1:9"}
+    command = [*COMMAND, "train", "--preset=small", f"--run-dir={tmp_path / 'run'}"]
+    ended = subprocess.run(command, env=environment, capture_output=True, text=True)
+    proxy.shutdown()
+    proxy.server_close()
+    assert ended.returncode == 1 and "Traceback" not in ended.stderr
+    assert re.search(r"Can't download timm/resnet18.*any proxy, or set discriminator=patch", ended.stderr)

@@ -1,17 +1,16 @@
 "Whole runs, translations and scores on a GPU, against those of a CPU."
 
-import subprocess
-import sys
-
 import pytest
 import torch
-from support import SMALL, TINY, flags, losses, noise, signal_at
+from support import SMALL, TINY, losses, noise, signal_at, torchrun
 
 from attn_translate import evaluate, load, train
 from attn_translate.checkpoints import Stopped
+from attn_translate.config import Machine
+from attn_translate.hardware import running_on
 from attn_translate.runs import Run
 
-pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("whole_fp32")]
+pytestmark = pytest.mark.gpu
 
 
 @pytest.fixture
@@ -40,11 +39,21 @@ def test_a_run_resumes_on_either_device(recipe, first, then, tmp_path, monkeypat
     assert_follows(train(**recipe | {"device": then}, run_dir=tmp_path / "run"), unbroken)
 
 
-def test_a_run_under_torchrun(recipe, tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--nproc-per-node=1"]
-    arguments = flags(**recipe | {"device": "cuda"}, run_dir=tmp_path / "run")
-    subprocess.run([*torchrun, "-m", "attn_translate", "train", *arguments], check=True)
-    assert_follows(Run(tmp_path / "run"), train(**recipe, run_dir=tmp_path / "plain"))
+@pytest.mark.parametrize("processes", [1, 2])
+def test_a_run_under_torchrun_goes_through_nccl(recipe, tmp_path, processes):
+    if torch.cuda.device_count() < processes:
+        pytest.skip("needs a card for each process")
+    ended = torchrun(processes, {"NCCL_DEBUG": "INFO"}, **recipe | {"device": "cuda"}, run_dir=tmp_path / "run")
+    assert ended.returncode == 0 and "NCCL INFO" in ended.stdout + ended.stderr, ended.stderr
+    assert_follows(Run(tmp_path / "run"), train(**recipe, batch_size=processes, run_dir=tmp_path / "plain"))
+
+
+def test_fp32_is_not_tf32():
+    x, weight = noise(4, 256, 32, 32), noise(256, 256, 3, 3)
+    with running_on(Machine(device="cuda")):
+        found = torch.conv2d(x.cuda(), weight.cuda()).cpu()
+    exact = torch.conv2d(x.double(), weight.double())
+    assert (found - exact).norm() < 2e-5 * exact.norm()
 
 
 @pytest.mark.parametrize("shape", [(3, 37, 50), (2, 3, 32, 32), (3, 1500, 1700)])

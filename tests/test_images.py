@@ -1,5 +1,6 @@
 "Files and folders as people really have them."
 
+import shutil
 import struct
 import zlib
 
@@ -11,7 +12,7 @@ from support import TINY
 from attn_translate import UserError, train
 from attn_translate.collection import Folder
 from attn_translate.datasets import find_splits, open_dataset
-from attn_translate.images import find_images, read_image
+from attn_translate.images import find_files, read_image
 
 RAMP = Image.linear_gradient("L").resize((48, 32))
 COLOUR = Image.merge("RGB", [RAMP, Image.linear_gradient("L").rotate(90).resize(RAMP.size), ImageOps.flip(RAMP)])
@@ -39,7 +40,7 @@ def distance(path, expected):
 )
 def test_formats(tmp_path, name, kind, saved, expected, error):
     saved.save(tmp_path / name, kind)
-    assert find_images(tmp_path) == [tmp_path / name]
+    assert find_files(tmp_path) == ([tmp_path / name], [])
     assert distance(tmp_path / name, expected) <= error
 
 
@@ -102,6 +103,39 @@ def test_layouts(tmp_path, names):
     for name in names:
         (tmp_path / name).mkdir(parents=True)
     assert find_splits(tmp_path) == {"trainA": tmp_path / names[0], "trainB": tmp_path / names[1]}
+
+
+@pytest.mark.parametrize("form", ["{1}/{0}", "{0}/{1}", "{0}_{1}", "{1}-{0}"])
+@pytest.mark.parametrize("held_out", ["test", "val", "Validation"])
+def test_held_out_images_are_never_trained_on(dataset, tmp_path, form, held_out):
+    expected = open_dataset(str(dataset))
+    for name, split in expected.splits.items():
+        shutil.copytree(split.folder, tmp_path / "other" / form.format(name[:-1].replace("test", held_out), name[-1]))
+    found = open_dataset(str(tmp_path / "other"))
+    assert [found.fingerprint(part) for part in ("train", "test")] == [
+        expected.fingerprint(part) for part in ("train", "test")
+    ]
+
+
+def test_own_names_with_splits_inside_and_test_before_val(dataset, tmp_path):
+    for animal, domain in ("cats", "A"), ("dogs", "B"):
+        for split, origin in ("train", "train"), ("test", "test"), ("val", "train"):
+            shutil.copytree(dataset / f"{origin}{domain}", tmp_path / "other" / animal / split)
+    assert open_dataset(str(tmp_path / "other")).counts == {"trainA": 6, "trainB": 7, "testA": 4, "testB": 5}
+    COLOUR.save(tmp_path / "other/cats/stray.png")
+    with pytest.raises(UserError, match=r"stray\.png beside test"):
+        open_dataset(str(tmp_path / "other"))
+
+
+def test_a_test_folder_belongs_to_the_domain_of_its_name(tmp_path, capsys):
+    for name in "train/cats", "train/dogs", "test/dogs", "test/zebras":
+        (tmp_path / name).mkdir(parents=True)
+    assert {name: path.name for name, path in find_splits(tmp_path).items()} == {
+        "trainA": "cats",
+        "trainB": "dogs",
+        "testB": "dogs",
+    }
+    assert "zebras" in capsys.readouterr().err
 
 
 def test_a_missing_domain_says_what_was_expected_and_found(dataset):

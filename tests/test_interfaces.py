@@ -16,6 +16,7 @@ from support import ROOT, TINY, assert_identical, contents, flags
 from attn_translate import train
 from attn_translate.cli import main
 from attn_translate.config import Settings
+from attn_translate.layers import PerImageNorm
 from attn_translate.runs import Run
 
 
@@ -59,6 +60,9 @@ def test_the_benchmark_notebook_runs(tmp_path):
         ("train --dataset nowhere", "no dataset or folder"),
         ("train --image-size 8", "needs image_size"),
         ("train --steps 1 --epochs 1", "only one"),
+        ("train --image-size 4096 --pool-size 10000", "GB of memory"),
+        ("train --image-size 4096 --zoom 16", "lower zoom"),
+        ("translate nowhere a b --window 9,1", "two rising values"),
         ("evaluate nowhere", "not a run"),
         ("score nowhere nowhere", "at least 2 images"),
         ("translate nowhere a b", "no model"),
@@ -84,6 +88,14 @@ def test_the_other_commands(tiny_run, dataset, tmp_path, capsys, mean_colour):
     assert main(["score", str(out), str(dataset / "testB"), "--extractor", "inception-imagenet"]) == 0
     assert json.loads(capsys.readouterr().out).keys() >= {"fid", "kid", "extractor", "protocol", "image_size", "images"}
     assert main(["export", str(tiny_run.path), str(tmp_path / "G.pth")]) == 0
+
+
+def test_the_benchmark_command_notices_a_wrong_step(capsys, monkeypatch):
+    command = ["benchmark", *flags(**TINY, rounds=1)]
+    assert main(command) == 0
+    assert re.search(r"(?s)\(fp32\) agrees.*plain cyclegan +[\d.]+ +1\.0.*tuned attention", capsys.readouterr().out)
+    monkeypatch.setattr(PerImageNorm, "forward", lambda self, x: x)
+    assert main(command) == 1 and "DISAGREES" in capsys.readouterr().out
 
 
 def imported(code):

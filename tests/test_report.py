@@ -129,6 +129,27 @@ def test_results_of_other_settings_never_share_a_table(tmp_path):
         evidence(tmp_path)
 
 
+def test_a_changed_method_is_not_the_papers(tmp_path):
+    store(tmp_path, "horse2zebra", "cyclegan", [100, 200], attention_gradient="full")  # which it doesn't use
+    store(tmp_path, "maps", "cyclegan", [100, 200])
+    for dataset in "horse2zebra", "maps":
+        store(tmp_path, dataset, "attention", [1, 2], attention_weight=50, mask=True)
+    home = tmp_path / "results/maps/small" / (label := "attention+attention_weight=50+mask=true")
+    (home / "seed0.AtoB.jpg").touch()
+    before = contents(tmp_path)
+    home.rename(home.with_name("attention"))  # where version 0.1.0 filed it
+    tables = all_tables(evidence(tmp_path))
+    assert contents(tmp_path) == before
+    for name in "table-2", "table-3":
+        means = tables[name].numbers.groupby("method")["mean"].max()
+        assert means.dropna().to_dict() == {"cyclegan": 150, label: 1.5}
+
+
+def test_a_changed_preset_is_noted(tmp_path):
+    store(tmp_path, "maps", "cyclegan", [1, 2], augment=False, lr=1e-3)
+    assert "3,000 steps with augment=false, lr=0.001 on" in all_tables(evidence(tmp_path))["table-2"].notes[-2]
+
+
 def test_a_datasets_name_stays_text(tmp_path):
     store(tmp_path, name := r"=1+1|<b>$\oops$_", "cyclegan", [1, 2])
     report(outputs=tmp_path)

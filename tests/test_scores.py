@@ -1,5 +1,7 @@
 "FID, KID and the extractors, against other libraries. The networks have random weights, so nothing is downloaded."
 
+import os
+
 import numpy as np
 import pytest
 import safetensors.torch
@@ -33,7 +35,7 @@ def frechet(x, y):
 @given(st.sampled_from([2, 7, 60, 1100]), st.sampled_from([2, 9, 50]), st.sampled_from([1, 16, 300]))
 def test_distances_at_any_count(tmp_path_factory, n, m, width):
     folder, x, y = tmp_path_factory.mktemp("features"), noise(n, width), 0.3 + 2 * noise(m, width, seed=1)
-    first, second = Features.write([x], folder / "x"), Features.write([y], folder / "y")
+    first, second = Features.write([x], n, folder / "x"), Features.write([y], m, folder / "y")
     assert fid(first, second) == pytest.approx(frechet(x.double().numpy(), y.double().numpy()), rel=1e-5)
     theirs = kid_features_to_metric(x.double(), y.double(), kid_subset_size=min(n, m), verbose=False)
     assert kid(first, second) == kid(first, second) == pytest.approx(theirs["kernel_inception_distance_mean"], rel=1e-9)
@@ -167,6 +169,15 @@ def test_real_features_are_cached_by_content(dataset, mean_colour):
         != first["fid"]
     )
     assert sum(mean_colour) == 4
+
+
+@pytest.mark.parametrize("kept", [0, 0.5, 0.99])
+def test_a_cut_off_cache_is_made_again(dataset, mean_colour, kept, tmp_path, monkeypatch):
+    monkeypatch.setenv("ATTN_TRANSLATE_CACHE", str(tmp_path / "cache"))
+    first = score(dataset / "testA", dataset / "testB", extractor="inception-imagenet", image_size=20)
+    for path in (tmp_path / "cache/features").iterdir():
+        os.truncate(path, int(kept * path.stat().st_size))
+    assert score(dataset / "testA", dataset / "testB", extractor="inception-imagenet", image_size=20) == first
 
 
 def test_the_error_against_a_partner(dataset, tmp_path, mean_colour):

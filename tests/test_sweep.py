@@ -11,7 +11,7 @@ from support import ROOT, TINY, contents
 
 from attn_translate import UserError, evaluate, train
 from attn_translate.report import report
-from attn_translate.study import plan, split_options
+from attn_translate.study import overview, plan, slots, split_options
 
 
 def planned(**values):
@@ -76,3 +76,9 @@ def test_a_dry_run_writes_and_downloads_nothing(tmp_path):
     jobs = plan(*split_options({"preset": "paper", "dry_run": "true", "outputs": tmp_path, "data_dir": tmp_path}))
     assert len(jobs) == 3 * (10 + 3 * 2) and jobs[0].steps_left == 200 * 1334
     assert not list(tmp_path.iterdir())
+
+
+def test_a_login_node_needs_no_gpu(tmp_path):
+    study, shared = split_options({"preset": "demo", "device": "cuda:7", "slurm_partition": "gpu", "outputs": tmp_path})
+    jobs = plan(study, shared)
+    assert overview(jobs, slots(study, jobs)).count("to do") == 30

@@ -5,17 +5,17 @@ import json
 import shutil
 import signal
 import subprocess
-import sys
 import time
 from pathlib import Path
 
 import pytest
 import torch
 from PIL import Image
-from support import COMMAND, ROOT, TINY, assert_identical, contents, flags, losses, signal_at, weights
+from support import COMMAND, ROOT, TINY, assert_identical, contents, flags, losses, signal_at, torchrun, weights
 
 from attn_translate import UserError, evaluate, load, train
 from attn_translate.checkpoints import Stopped
+from attn_translate.export import export
 from attn_translate.runs import Run
 from attn_translate.step import Trainer
 
@@ -120,6 +120,64 @@ def test_a_finished_run_is_never_changed(recipe, dataset, tmp_path, capsys):
     assert contents(run) == before
 
 
+def test_weights_that_are_missing_or_foreign_are_refused(recipe, tmp_path):
+    run, other = (train(**recipe, seed=seed, run_dir=tmp_path / str(seed)) for seed in (0, 1))
+    for cause in "lost its weights", "from another run":
+        run.weights_file.unlink() if run.weights_file.exists() else shutil.copy(other.weights_file, run.weights_file)
+        before = contents(run)
+        for use in evaluate, load, lambda run: train(**recipe, run_dir=run):
+            with pytest.raises(UserError, match=cause):
+                use(run)
+        assert contents(run) == before
+
+
+def test_training_and_evaluation_give_each_layer_the_same_attention(tmp_path):
+    run = train(**TINY, steps=2, precision="bf16", run_dir=tmp_path)  # which leaves the weights channels last
+    written, again = run.scores[0], evaluate(run)[0]
+    assert written["attention_by_layer"] == pytest.approx(again["attention_by_layer"], abs=1e-3)
+
+
+def test_a_log_as_an_editor_saves_it(tiny_run, tmp_path):
+    run = Run(shutil.copytree(tiny_run, tmp_path / "run"))
+    line = run.log_file.read_bytes().strip()
+    run.log_file.write_bytes(b"\xef\xbb\xbf" + line + b"\r\n\r\n \n" + line)
+    assert run.log == 2 * tiny_run.log
+    run.log_file.write_bytes(b"{oops\n" + line)
+    with pytest.raises(UserError, match=r"Line 1 of .*log\.jsonl"):
+        run.summary()
+
+
+def test_a_run_folder_names_no_user_and_still_finds_its_data(
+    recipe, dataset, tiny_run, tmp_path, monkeypatch, mean_colour
+):
+    monkeypatch.setenv("HOME", str(home := tmp_path / "alice"))
+    monkeypatch.setenv("ATTN_TRANSLATE_CACHE", str(tmp_path / "cache"))
+    recipe |= {"dataset": shutil.copytree(dataset, home / "pets"), "blocks": 6, "steps": 2, "data_dir": home}
+    recipe |= {"init": shutil.copytree(tiny_run, home / "start")}
+    near, far = (train(**recipe, run_dir=place) for place in (home / "runs/near", tmp_path / "far"))
+    for run in near, far:
+        assert len(evaluate(run)) == 2 and train(**recipe, run_dir=run).finished
+        assert not any(b"alice" in content or bytes(tmp_path) in content for content in contents(run).values())
+    with pytest.raises(UserError, match="init was start#"):
+        train(**recipe | {"init": tiny_run}, run_dir=near)
+    shutil.rmtree(tmp_path / "cache")
+    assert len(evaluate(home.rename(tmp_path / "bob") / "runs/near")) == 2
+
+
+def test_a_config_with_absolute_paths_still_opens(recipe, dataset, tiny_run, tmp_path, mean_colour):
+    recipe |= {"init": tiny_run, "blocks": 6, "steps": 2}
+    run = train(**recipe, run_dir=tmp_path / "run")
+    paths = {"dataset": str(dataset), "init": str(tiny_run.path), "run_dir": str(run.path)}
+    run.config_file.write_text(json.dumps(run.config | paths))
+    assert len(evaluate(run)) == 2 and train(**recipe, run_dir=run).finished
+
+
+def test_networks_that_start_at_random_are_named(recipe, tiny_run, tmp_path, capsys):
+    path = export(load(tiny_run), tmp_path / "latest_net_G_A.pth")
+    train(**recipe | {"blocks": 6, "steps": 1}, init=path, run_dir=tmp_path / "run")
+    assert "the generator for BtoA, the discriminator for AtoB, the discriminator for BtoA" in capsys.readouterr().err
+
+
 def test_a_folder_of_other_files_is_refused(recipe, dataset):
     with pytest.raises(UserError, match="holds other files"):
         train(**recipe, run_dir=dataset)
@@ -160,21 +218,6 @@ def test_a_newer_format_is_refused(tiny_run, tmp_path):
         evaluate(run)
 
 
-def torchrun(**values):
-    launcher = [
-        sys.executable,
-        "-m",
-        "torch.distributed.run",
-        "--nproc-per-node=2",
-        "--rdzv-backend=c10d",
-        "--rdzv-endpoint=127.0.0.1:0",
-        "--local-addr=127.0.0.1",
-    ]
-    return subprocess.run(
-        [*launcher, "-m", "attn_translate", "train", *flags(**values)], capture_output=True, text=True
-    )
-
-
 def test_two_processes_match_one_at_twice_the_batch(recipe, tmp_path, monkeypatch):
     recipe |= {"precision": "fp32", "lr": 1e-5, "threads": 1, "augment": True}
     alone = train(**recipe, batch_size=2, run_dir=tmp_path / "alone")
@@ -182,7 +225,7 @@ def test_two_processes_match_one_at_twice_the_batch(recipe, tmp_path, monkeypatc
     with pytest.raises(Stopped):
         train(**recipe, batch_size=2, run_dir=tmp_path / "resumed")
     for name in "fresh", "resumed":
-        ended = torchrun(**recipe, run_dir=tmp_path / name)
+        ended = torchrun(2, **recipe, run_dir=tmp_path / name)
         assert ended.returncode == 0, ended.stderr
         assert ended.stdout.count("12 steps") == 1
         assert losses(Run(tmp_path / name)) == [pytest.approx(line, rel=1e-3) for line in losses(alone)]

@@ -1,6 +1,10 @@
 "Translating, and models from and for other programs."
 
 import os
+import shutil
+import subprocess
+import sys
+import threading
 from pathlib import Path
 
 import numpy as np
@@ -10,14 +14,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
-from support import contents, noise
+from support import COMMAND, contents, noise
 from torch.nn import functional as fn
 
 from attn_translate import UserError, load, models
 from attn_translate.export import export
-from attn_translate.images import to_image
+from attn_translate.images import read_image, to_image
+from attn_translate.targets import output_names
 from attn_translate.tiling import translate_tiled
-from attn_translate.translation import output_names, translate_files
+from attn_translate.translation import translate_files
 
 
 @pytest.fixture(scope="module")
@@ -59,16 +64,18 @@ def test_tiles_match_the_whole(model, rows, columns, tile):
 @given(
     st.sets(
         st.tuples(
-            st.sampled_from(["a", "A", "a.jpg", "a.attention", "a-2", "d/a", "a.png/b"]),
+            st.sampled_from(["a", "A", "a.jpg", "a.attention", "a-2", "a.page1", "d/a", "a.png/b"]),
             st.sampled_from([".png", ".jpg", ".PNG"]),
         )
     ),
     st.booleans(),
+    st.randoms(),
 )
-def test_no_two_inputs_share_an_output(names, overlays):
-    outputs = output_names(sorted({Path(stem + suffix) for stem, suffix in names}), ".png", overlays)
-    folded = [str(name).casefold() for names in outputs.values() for name in names]
-    assert len(set(folded)) == len(folded) == len(outputs) * (1 + overlays)
+def test_no_two_inputs_share_an_output(names, overlays, random):
+    pages = {Path(stem + suffix): random.choice([1, 1, 2]) for stem, suffix in sorted(names)}
+    outputs = output_names(pages, ".png", overlays)
+    folded = [str(name).casefold() for each in outputs.values() for page in each for name in page]
+    assert len(set(folded)) == len(folded) == sum(pages.values()) * (1 + overlays)
 
 
 def test_a_tree(model, tmp_path):
@@ -100,6 +107,117 @@ def test_nothing_of_the_users_is_overwritten(model, tmp_path, source, target):
     with pytest.raises(UserError, match="another"):
         translate_files(model, tmp_path / source, tmp_path / target)
     assert contents(tmp_path) == before
+
+
+@pytest.fixture
+def photos(tmp_path):
+    (folder := tmp_path / "photos").mkdir()
+    for seed, name in enumerate(["a.png", "b.jpg"]):
+        to_image(noise(3, 20, 24, seed=seed)).save(folder / name)
+    return folder
+
+
+@pytest.mark.parametrize("kind", ["png", "jpg", "webp"])
+@pytest.mark.parametrize("change", ["model", "direction", "scale", "source", "pixels", "caption"])
+def test_only_the_same_untouched_result_is_replaced(model, tiny_run, photos, tmp_path, kind, change):
+    out, options = tmp_path / "out", {"format": kind}
+    for _ in range(2):
+        assert len(translate_files(model, photos, out, **options).written) == 2
+    with Image.open(result := out / f"a.{kind}") as image:
+        image.verify()
+    if change == "model":
+        model = load(tiny_run, "cpu")
+        model.generators["AtoB"].head[1].bias.data += 0.1
+    elif change == "source":
+        Image.new("RGB", (24, 20)).save(photos / "a.png")
+    elif change == "pixels":
+        with Image.open(result) as image:
+            image.rotate(180).save(result, exif=image.getexif())
+    elif change == "caption":
+        result.write_bytes(result.read_bytes() + b"a caption")
+    else:
+        options[change] = {"direction": "BtoA", "scale": "native"}[change]
+    before = contents(out)
+    with pytest.raises(UserError, match=rf"a\.{kind} .*--overwrite"):
+        translate_files(model, photos, out, **options)
+    assert contents(out) == before
+    translate_files(model, photos, out, **options, overwrite=True)
+    assert result.read_bytes() != before[result]
+
+
+def test_overwrite_never_replaces_an_input(model, photos):
+    with pytest.raises(UserError, match="is an input"):
+        translate_files(model, photos / "a.png", photos / "a.png", overwrite=True)
+
+
+def test_earlier_results_are_inputs_only_when_they_are_the_source(model, photos, capsys):
+    translate_files(model, photos / "a.png", photos / "zebra.png")
+    for source, target in ("", "out"), ("", "out2"), ("out", "out/back"), ("out", "out/back2"), ("", "out3"):
+        assert len(translate_files(model, photos / source, photos / target).written) == 2
+    assert "earlier results: out/a.png" in capsys.readouterr().err
+
+
+def test_nothing_is_left_out_silently(model, photos, tmp_path, capsys):
+    frames = [to_image(noise(3, 16, 16, seed=seed)).convert("L") for seed in range(3)]
+    for name in "stack.tif", "moving.gif":
+        frames[0].save(photos / name, save_all=True, append_images=frames[1:])
+    frames[0].save(photos / "raw.NEF", "TIFF")
+    for name in "clip.mov", "notes.txt":
+        (photos / name).touch()
+    written, failed = translate_files(model, photos, tmp_path / "out")
+    assert len(written) == 8 and "notes.txt" in capsys.readouterr().err
+    assert len(failed) == 2 and "clip.mov (a video" in failed[0] and "raw.NEF (a raw photo" in failed[1]
+    for name in "stack", "moving":
+        for page, frame in enumerate(frames, 1):
+            assert read_image(tmp_path / f"out/{name}.page{page}.png").tobytes() == model.translate(frame).tobytes()
+    with pytest.raises(UserError, match="several pages"):
+        model.translate(photos / "stack.tif")
+
+
+def test_mps_is_driven_from_one_thread(tiny_run, photos, tmp_path, monkeypatch):
+    model, threads = load(tiny_run, "cpu"), set()
+    model.device = torch.device("mps")
+    monkeypatch.setattr(model, "generate", lambda x, _: threads.add(threading.current_thread()) or x)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
+    assert len(translate_files(model, photos, tmp_path / "out").written) == 2
+    assert threads == {threading.current_thread()}
+
+
+def test_a_run_folder_means_its_own_weights(model, tiny_run, tmp_path):
+    run = shutil.copytree(tiny_run, tmp_path / "run")
+    export(model, run / "latest_net_G_A.pth")
+    assert repr(load(run)) == "Model(AtoB and BtoA, trained at 16 px)"
+    (run / "weights.safetensors").unlink()
+    with pytest.raises(UserError, match=r"lost its weights\.safetensors"):
+        load(run)
+
+
+def test_files_that_clash_are_named(model, tmp_path):
+    for name in "G_A", "G_B", "G_B_old":
+        export(model, tmp_path / f"latest_net_{name}.pth")
+    with pytest.raises(
+        UserError, match=r"latest_net_G_B\.pth, latest_net_G_B_old\.pth could be the generator for BtoA"
+    ):
+        load(tmp_path)
+    x, old = noise(3, 16, 16), load(tmp_path / "latest_net_G_B_old.pth", "cpu")
+    assert torch.equal(old.translate(x, "BtoA", scale="native"), model.translate(x, "BtoA"))
+    with pytest.raises(UserError, match="says AtoB, and the direction is BtoA"):
+        export(model, tmp_path / "G_A.pth", "BtoA")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a limit on the size of files")
+def test_a_full_disk_during_export(tiny_run, tmp_path):
+    import resource
+
+    ended = subprocess.run(
+        [*COMMAND, "export", tiny_run, tmp_path / "G.pth"],
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (2000, 2000)),
+        env=os.environ | {"PYTHONDONTWRITEBYTECODE": "1"},
+        capture_output=True,
+        text=True,
+    )
+    assert ended.stderr.startswith("Can't write") and ended.stderr.count("\n") == 1 and not list(tmp_path.iterdir())
 
 
 def original_state(blocks, dropout, width=4):
@@ -160,6 +278,7 @@ def test_onnx_has_free_sizes(model, tmp_path):
     session = onnxruntime.InferenceSession(
         export(model, tmp_path / "F.onnx", "BtoA"), providers=["CPUExecutionProvider"]
     )
+    assert b".py" not in (tmp_path / "F.onnx").read_bytes()
     for count, height, width in (1, 16, 16), (2, 48, 28), (1, 67, 101):
         x = noise(count, 3, height, width)
         expected = model.generators["BtoA"](x).detach()
