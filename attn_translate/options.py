@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Several', 'UserError', 'say', 'listed', 'suggest', 'Options', 'NotebookParameters']
 
-# %% ../nbs/lib/00_options.ipynb #2d8ed7eb
+# %% ../nbs/lib/00_options.ipynb #847a9c9f
 import difflib
 import os
 import sys

@@ -8,7 +8,8 @@ from hypothesis import settings
 from PIL import Image
 from support import TINY
 
-from attn_translate import extractors, train, training
+from attn_translate import train
+from attn_translate.scoring.extractors import LOADERS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
 settings.load_profile("seeded")
@@ -55,7 +56,7 @@ def mean_colour(monkeypatch):
         seen.append(len(images))
         return images.float().mean((2, 3))
 
-    monkeypatch.setitem(extractors.LOADERS, "inception-imagenet", (lambda _: (torch.nn.Identity(), features), ""))
+    monkeypatch.setitem(LOADERS, "inception-imagenet", (lambda _: (torch.nn.Identity(), features), ""))
     return seen
 
 
@@ -64,5 +65,5 @@ def random_resnet(monkeypatch):
     "Puts a ResNet-18 with seeded weights in the place of the downloaded one."
     torch.manual_seed(0)
     resnet = torchvision.models.resnet18().eval()
-    monkeypatch.setattr(training, "pretrained_resnet", lambda: resnet)
+    monkeypatch.setattr("attn_translate.recipes.discriminators.pretrained_resnet", lambda: resnet)
     return resnet

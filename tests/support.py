@@ -9,7 +9,7 @@ from pathlib import Path
 import safetensors.torch
 import torch
 
-from attn_translate.step import Trainer
+from attn_translate.training.checkpoints import TrainingState
 
 ROOT = Path(__file__).parents[1]
 TINY = {
@@ -59,14 +59,14 @@ def contents(folder):
 
 
 def signal_at(monkeypatch, at, number=signal.SIGTERM):
-    gradients = Trainer.gradients
+    add = TrainingState.add
 
-    def interrupted(self, x, y, step):
-        if step == at:
+    def interrupted(self, losses):
+        if self.step == at:
             signal.raise_signal(number)
-        return gradients(self, x, y, step)
+        add(self, losses)
 
-    monkeypatch.setattr(Trainer, "gradients", interrupted)
+    monkeypatch.setattr(TrainingState, "add", interrupted)
 
 
 def torchrun(processes, environment=(), **values):

@@ -10,10 +10,10 @@ from PIL import Image
 from support import TINY
 
 from attn_translate import UserError, load, score, train
-from attn_translate.collection import Folder
-from attn_translate.datasets import open_dataset
-from attn_translate.deep import DeepImage, shared_window
-from attn_translate.images import read_image, read_pages
+from attn_translate.data.collection import Folder
+from attn_translate.data.datasets import open_dataset
+from attn_translate.data.deep import DeepImage, shared_window
+from attn_translate.data.images import read_image, read_pages
 
 GREY = np.arange(256, dtype=np.uint16).reshape(16, 16)
 RGB = np.dstack([GREY, GREY.T, 255 - GREY])

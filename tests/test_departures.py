@@ -12,19 +12,21 @@ from support import SMALL, TINY, assert_identical, noise, weights
 from torch import nn
 from torch.nn.functional import affine_grid, grid_sample
 
-from attn_translate import UserError, load, loop, train, training
-from attn_translate.augmentation import DICE, augmented
-from attn_translate.config import resolve
-from attn_translate.export import export
-from attn_translate.models import Model
-from attn_translate.networks import Networks
-from attn_translate.objective import Leg
-from attn_translate.step import Trainer
-from attn_translate.tiling import translate_tiled
+from attn_translate import UserError, load, train
+from attn_translate.inference.export import export
+from attn_translate.inference.models import Model
+from attn_translate.inference.tiling import translate_tiled
+from attn_translate.method.objective import GeneratorPass
+from attn_translate.recipes.augmentation import AUGMENTATION_PARAMETERS, augmented, draw_augmentations
+from attn_translate.recipes.catalogue import build_networks
+from attn_translate.resolving import resolve
+from attn_translate.speed.tuned_step import make_trainer
+from attn_translate.training.loop import save
+from attn_translate.training.train import first_networks
 
 
 def generator():
-    return Networks(resolve(**TINY | SMALL | {"discriminator": "patch"})).G
+    return build_networks(resolve(**TINY | SMALL | {"discriminator": "patch"})).G
 
 
 def written_out(raw, x, hold=False):
@@ -34,7 +36,7 @@ def written_out(raw, x, hold=False):
 
 def test_the_masked_step_follows_its_equations():
     settings = resolve(**TINY, generator="edit", method="masked", tuned=False, mask_weight=2)
-    n, x, y, total = Networks(settings).initialise(0), noise(2, 3, 16, 16), noise(2, 3, 16, 16, seed=1), 0
+    n, x, y, total = build_networks(settings).initialise(0), noise(2, 3, 16, 16), noise(2, 3, 16, 16, seed=1), 0
     for G, D, F, real in (n.G, n.D_Y, n.F, x), (n.F, n.D_X, n.G, y):
         fake, mask = written_out(nn.Sequential(*G)(real), real)
         held, same = (written_out(nn.Sequential(*network)(real), real, hold=True)[0] for network in (G, F))
@@ -43,13 +45,13 @@ def test_the_masked_step_follows_its_equations():
         total += 2 * (((area / (1 - area)).log() + math.log(3)) ** 2).mean()
     moved = [p for name, p in n.named_parameters() if name[0] in "GF" and name.endswith("weight")]
     expected = torch.autograd.grad(total, moved)
-    Trainer(n, settings.model_copy(update={"batch_size": 2})).gradients(x, y, 0)
+    make_trainer(n, settings.model_copy(update={"batch_size": 2})).step(x, y, 0)
     for parameter, gradient in zip(moved, expected, strict=True):
         assert (parameter.grad - gradient).norm() < 1e-3 * gradient.norm()
 
 
-def sampled(images, dice):
-    zoom, top, left, brightness, saturation = dice.T
+def sampled(images, drawn):
+    zoom, top, left, brightness, saturation = drawn.T
     share, window = 1 / (1 + zoom / 2), torch.zeros(len(images), 2, 3)
     window[:, 0, 0] = window[:, 1, 1] = share
     window[:, :, 2] = (2 * torch.stack([left, top], 1) - 1) * (1 - share[:, None])
@@ -58,44 +60,44 @@ def sampled(images, dice):
     return torch.lerp(grey, x, saturation.view(-1, 1, 1, 1) + 0.5) + brightness.view(-1, 1, 1, 1) / 2 - 0.25
 
 
-@given(st.integers(2, 40), st.integers(2, 40), st.lists(st.floats(0, 1), min_size=DICE, max_size=DICE))
-def test_a_view_is_what_torchs_sampler_gives(height, width, dice):
-    x, dice = noise(2, 3, height, width), torch.tensor([dice, dice[::-1]])
-    torch.testing.assert_close(augmented(x, dice), sampled(x, dice), atol=1e-4, rtol=0)
+@given(
+    st.integers(2, 40),
+    st.integers(2, 40),
+    st.lists(st.floats(0, 1), min_size=AUGMENTATION_PARAMETERS, max_size=AUGMENTATION_PARAMETERS),
+)
+def test_an_augmentation_is_what_torchs_sampler_gives(height, width, drawn):
+    x, drawn = noise(2, 3, height, width), torch.tensor([drawn, drawn[::-1]])
+    torch.testing.assert_close(augmented(x, drawn), sampled(x, drawn), atol=1e-4, rtol=0)
 
 
-def test_the_step_with_views_and_slack_follows_its_equations():
+def test_the_step_with_augmentation_and_slack_follows_its_equations():
     settings = resolve(**TINY, method="cyclegan", augment=True, cycle_slack=0.4, identity_weight=0, batch_size=2)
-    n, loud = Networks(settings).initialise(0), torch.tensor([1, 0.1]).view(2, 1, 1, 1)
+    n, loud = build_networks(settings).initialise(0), torch.tensor([1, 0.1]).view(2, 1, 1, 1)
     x, y = loud * noise(2, 3, 16, 16), loud * noise(2, 3, 16, 16, seed=1)
-    trainer = Trainer(n, settings.model_copy(update={"tuned": False}))
-    dice, eq5, eq4 = trainer._dice(0), 0, 0
+    trainer = make_trainer(n, settings.model_copy(update={"tuned": False}))
+    drawn, eq5, eq4 = draw_augmentations(settings, 0), 0, 0
     for i, (G, D, F, source, target) in enumerate([(n.G, n.D_Y, n.F, x, y), (n.F, n.D_X, n.G, y, x)]):
         over, under = (F(G(source)) - source).abs().mean((1, 2, 3))
         assert over > 0.4 > under
-        eq5 += ((D(sampled(G(source), dice[0, i])) - 1) ** 2).mean() + 10 * (over - 0.4) / 2
+        eq5 += ((D(sampled(G(source), drawn[0, i])) - 1) ** 2).mean() + 10 * (over - 0.4) / 2
         eq4 += (
-            ((D(sampled(target, dice[1, i])) - 1) ** 2).mean() + (D(sampled(G(source), dice[2, i])) ** 2).mean()
+            ((D(sampled(target, drawn[1, i])) - 1) ** 2).mean() + (D(sampled(G(source), drawn[2, i])) ** 2).mean()
         ) / 2
-    trainer.gradients(x, y, 0)
-    for loss, weight in (
-        (eq5, n.G.stem[1].weight),
-        (eq5, n.F.stem[1].weight),
-        (eq4, n.D_X[0].weight),
-        (eq4, n.D_Y[0].weight),
-    ):
-        (expected,) = torch.autograd.grad(loss, weight, retain_graph=True)
-        assert (weight.grad - expected).norm() < 1e-3 * expected.norm()
-    assert not torch.equal(dice, trainer._dice(1))
+    pairs = (eq5, n.G.stem[1].weight), (eq5, n.F.stem[1].weight), (eq4, n.D_X[0].weight), (eq4, n.D_Y[0].weight)
+    expected = [torch.autograd.grad(loss, weight, retain_graph=True)[0] for loss, weight in pairs]
+    trainer.step(x, y, 0)
+    for (_, weight), gradient in zip(pairs, expected, strict=True):
+        assert (weight.grad - gradient).norm() < 1e-3 * gradient.norm()
+    assert not torch.equal(drawn, draw_augmentations(settings, 1))
 
 
 @pytest.mark.parametrize("how", [{"tuned": False}, {"precision": "fp32"}, {"precision": "bf16"}], ids=str)
 def test_muon_moves_the_inner_layers_and_adam_the_rest_on_one_schedule(how):
     settings = resolve(**TINY | how, steps=8, lr=1e-3, muon_lr=0.1)
-    n, x = Networks(settings).initialise(0), noise(1, 3, 16, 16)
+    n, x = build_networks(settings).initialise(0), noise(1, 3, 16, 16)
     inner, outer = n.G.block1.body[1].weight, n.G.head[1].weight
     matrix, before = inner.detach().flatten(1).clone(), outer.detach().clone()
-    Trainer(n, settings).step(x, -x, 6)  # at half the rate
+    make_trainer(n, settings).step(x, -x, 6)  # at half the rate
     matrix.grad = inner.grad.flatten(1)
     start = matrix.clone()
     torch.optim.Muon([matrix], lr=0.05, weight_decay=0, momentum=0.5, adjust_lr_fn="match_rms_adamw").step()
@@ -104,7 +106,7 @@ def test_muon_moves_the_inner_layers_and_adam_the_rest_on_one_schedule(how):
 
 
 def test_the_map_through_the_frozen_features_against_finite_differences(random_resnet):
-    n, x = training.first_networks(resolve(**TINY | SMALL)).double(), noise(1, 3, 16, 16, dtype=torch.float64)
+    n, x = first_networks(resolve(**TINY | SMALL)).double(), noise(1, 3, 16, 16, dtype=torch.float64)
     stages, h = list(n.G), 1e-6
     L = nn.Sequential(*stages[:4])(x).detach()
 
@@ -113,14 +115,14 @@ def test_the_map_through_the_frozen_features_against_finite_differences(random_r
 
     nudges = h * torch.eye(L.shape[1], dtype=L.dtype)[:, None, :, None, None]
     w = torch.stack([(d(L + nudge) - d(L - nudge)) / (2 * h) for nudge in nudges]) / L[0, 0].numel()
-    expected, (found,) = torch.einsum("k,kij->ij", w, L[0]).relu(), Leg(n.G, n.D_Y, x).maps(["block1"])
+    expected, (found,) = torch.einsum("k,kij->ij", w, L[0]).relu(), GeneratorPass(n.G, n.D_Y, x).maps(["block1"])
     assert (found[0] - expected).norm() < 1e-3 * expected.norm()
 
 
 @pytest.mark.parametrize("kind", ["draw", "edit"])
 def test_a_mask_leaves_the_other_first_weights_as_they_are(kind):
     plain, masked = (
-        Networks(resolve(**TINY, generator=kind, method=method)).initialise(3).state_dict()
+        build_networks(resolve(**TINY, generator=kind, method=method)).initialise(3).state_dict()
         for method in ("cyclegan", "masked")
     )
     assert all(torch.equal(value, masked[name][: len(value)]) for name, value in plain.items())
@@ -144,17 +146,17 @@ def test_an_edit_in_onnx_stays_an_image(tmp_path):
 
 def test_only_the_first_step_needs_the_backbones_source(random_resnet, dataset, tmp_path, monkeypatch):
     values = TINY | SMALL | {"dataset": dataset, "steps": 4, "checkpoint_every": 2, "preset": "small", "pool_size": 0}
-    whole, save = train(**values, run_dir=tmp_path / "whole"), loop.save
+    whole = train(**values, run_dir=tmp_path / "whole")
 
-    def save_and_stop(run, trainer, tally, *more, **options):
-        save(run, trainer, tally, *more, **options)
-        if tally.step == 2:
+    def save_and_stop(run, trainer, state, *more, **options):
+        save(run, trainer, state, *more, **options)
+        if state.step == 2:
             raise KeyboardInterrupt
 
-    monkeypatch.setattr(loop, "save", save_and_stop)
+    monkeypatch.setattr("attn_translate.training.loop.save", save_and_stop)
     with pytest.raises(KeyboardInterrupt):
         train(**values, run_dir=tmp_path / "broken")
-    monkeypatch.delattr(training, "pretrained_resnet")
+    monkeypatch.delattr("attn_translate.recipes.discriminators.pretrained_resnet")
     assert_identical(whole, train(**values, run_dir=tmp_path / "broken"))
     onward = train(**values | {"steps": 1}, init=whole, run_dir=tmp_path / "onward")
     torch.testing.assert_close(weights(onward)["D_X.backbone.stem.weight"], random_resnet.conv1.weight.detach())

@@ -12,8 +12,8 @@ from http.server import BaseHTTPRequestHandler, HTTPServer, SimpleHTTPRequestHan
 import pytest
 from support import COMMAND
 
-from attn_translate import UserError, download
-from attn_translate.datasets import open_dataset
+from attn_translate import UserError
+from attn_translate.data.datasets import ARCHIVES, open_dataset
 
 
 @pytest.fixture
@@ -25,8 +25,8 @@ def archive(dataset, tmp_path, monkeypatch):
     server = HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=tmp_path))
     threading.Thread(target=server.serve_forever, daemon=True).start()
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(download, "SERVER", f"http://127.0.0.1:{server.server_port}")
-    monkeypatch.setitem(download.ARCHIVES, "maps", hashlib.sha256(path.read_bytes()).hexdigest())
+    monkeypatch.setattr("attn_translate.data.datasets.SERVER", f"http://127.0.0.1:{server.server_port}")
+    monkeypatch.setitem(ARCHIVES, "maps", hashlib.sha256(path.read_bytes()).hexdigest())
     yield path
     server.shutdown()
     server.server_close()

@@ -5,10 +5,10 @@ import torch
 from support import SMALL, TINY, losses, noise, signal_at, torchrun
 
 from attn_translate import evaluate, load, train
-from attn_translate.checkpoints import Stopped
 from attn_translate.config import Machine
-from attn_translate.hardware import running_on
-from attn_translate.runs import Run
+from attn_translate.speed.hardware import running_on
+from attn_translate.storage.runs import Run
+from attn_translate.training.checkpoints import Stopped
 
 pytestmark = pytest.mark.gpu
 

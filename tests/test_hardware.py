@@ -4,12 +4,13 @@ import pytest
 import torch
 from support import TINY, noise
 
-from attn_translate import UserError, layers, load
-from attn_translate.config import Machine, resolve
-from attn_translate.datasets import shapes
-from attn_translate.hardware import device_of_process, running_on, upload
-from attn_translate.layers import ChannelsLastPad, tuned_copy, whole_batch_norm
-from attn_translate.networks import Networks
+from attn_translate import UserError, load
+from attn_translate.config import Machine
+from attn_translate.data.datasets import shapes
+from attn_translate.recipes.catalogue import build_networks
+from attn_translate.resolving import resolve
+from attn_translate.speed.hardware import device_of_process, running_on, upload
+from attn_translate.speed.layers import ChannelsLastPad, tuned_copy, whole_batch_norm
 
 PASCAL, AMPERE = (6, 1), (8, 6)
 
@@ -88,8 +89,8 @@ def test_the_gpus_layers_have_the_plain_gradients():
 
 
 def test_off_the_cpu_a_batch_goes_through_whole(monkeypatch):
-    monkeypatch.setattr(layers, "batch_norm", None)
-    generator = tuned_copy(Networks(resolve(**TINY)).G.to("meta"), torch.bfloat16)
+    monkeypatch.setattr("attn_translate.speed.layers.batch_norm", None)
+    generator = tuned_copy(build_networks(resolve(**TINY)).G.to("meta"), torch.bfloat16)
     assert generator(torch.empty(4, 3, 16, 16, device="meta", dtype=torch.bfloat16)).shape == (4, 3, 16, 16)
     assert not any(isinstance(layer, torch.nn.ReflectionPad2d) for layer in generator.modules())
     assert len(next(shapes().splits["testA"].batches(256, range(32), on="cuda"))) == 32

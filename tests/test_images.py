@@ -10,9 +10,9 @@ from PIL import Image, ImageOps
 from support import TINY
 
 from attn_translate import UserError, train
-from attn_translate.collection import Folder
-from attn_translate.datasets import find_splits, open_dataset
-from attn_translate.images import find_files, read_image
+from attn_translate.data.collection import Folder
+from attn_translate.data.datasets import find_splits, open_dataset
+from attn_translate.data.images import find_files, read_image
 
 RAMP = Image.linear_gradient("L").resize((48, 32))
 COLOUR = Image.merge("RGB", [RAMP, Image.linear_gradient("L").rotate(90).resize(RAMP.size), ImageOps.flip(RAMP)])

@@ -16,8 +16,8 @@ from support import ROOT, TINY, assert_identical, contents, flags
 from attn_translate import train
 from attn_translate.cli import main
 from attn_translate.config import Settings
-from attn_translate.layers import PerImageNorm
-from attn_translate.runs import Run
+from attn_translate.speed.layers import PerImageNorm
+from attn_translate.storage.runs import Run
 
 
 def test_the_notebook_the_command_and_python_train_the_same_seed(dataset, tmp_path):
@@ -110,7 +110,7 @@ def test_help_imports_no_torch():
 
 def test_training_and_translating_import_no_notebook_tools():
     assert not {"nbdev", "fastcore", "papermill", "IPython", "pandas"} & imported(
-        "import attn_translate.training, attn_translate.translation"
+        "import attn_translate.training.train, attn_translate.inference.translation"
     )
 
 
@@ -124,24 +124,43 @@ def test_the_package_is_what_the_notebooks_export(tmp_path):
         check=True,
     )
     exported, committed = (
-        {path.name: text for path, text in contents(root / "attn_translate").items() if path.suffix == ".py"}
+        {
+            path.relative_to(root): text
+            for path, text in contents(root / "attn_translate").items()
+            if path.suffix == ".py"
+        }
         for root in (tmp_path, ROOT)
     )
     assert exported == committed
 
 
+FOLDERS = ["", "method", "recipes", "data", "speed", "storage", "inference", "scoring", "training", "study"]
+
+
 def test_imports_run_one_way():
-    chapters = [path.stem[3:] for path in sorted((ROOT / "nbs/lib").glob("*.ipynb"))][:-2]
-    for i, chapter in enumerate(chapters):
-        nodes = ast.walk(ast.parse((ROOT / "attn_translate" / f"{chapter}.py").read_bytes()))
-        used = {
-            (node.module or alias.name).removeprefix("attn_translate.")
-            for node in nodes
-            # nbdev leaves indented and wrapped imports absolute.
-            if isinstance(node, ast.ImportFrom) and (node.level or node.module.startswith("attn_translate."))
-            for alias in node.names
-        }
-        assert used <= set(chapters[:i]), chapter
+    "A chapter imports only from earlier folders and from earlier chapters of its own. The top three may use any."
+    library = ROOT / "nbs/lib"
+    notebooks = [path for folder in FOLDERS for path in sorted((library / folder).glob("[0-8]*.ipynb"))]
+    assert len(notebooks) + 3 == len([*library.glob("*.ipynb"), *library.glob("[a-z]*/*.ipynb")])
+    modules = [".".join([*path.relative_to(library).parent.parts, path.stem[3:]]) for path in notebooks]
+    for i, path in enumerate(notebooks):
+        cells = [cell.source for cell in nbformat.read(path, 4).cells if cell.source.startswith("#| export")]
+        nodes = [node for node in ast.walk(ast.parse("\n".join(cells))) if isinstance(node, ast.ImportFrom)]
+        for node in (node for node in nodes if node.module.startswith("attn_translate")):
+            used = node.module.removeprefix("attn_translate.")
+            assert {used, f"{used}.{node.names[0].name}"} & set(modules[:i]), (path.name, used)
+
+
+def test_every_link_leads_somewhere():
+    pages = {
+        path: path.read_bytes().decode()
+        for pattern in ("*.md", "docs/*.md", "nbs/**/*.md")
+        for path in ROOT.glob(pattern)
+    }
+    for path in (path for path in ROOT.glob("nbs/**/*.ipynb") if ".ipynb_checkpoints" not in path.parts):
+        pages[path] = "\n".join(cell.source for cell in nbformat.read(path, 4).cells if cell.cell_type == "markdown")
+    links = [(path, link) for path, text in pages.items() for link in re.findall(r"\]\((?!http)([^)#\s]+)", text)]
+    assert len(links) > 100 and [(path.name, link) for path, link in links if not (path.parent / link).exists()] == []
 
 
 def test_every_setting_is_documented():

@@ -8,7 +8,7 @@ import pytest
 from jupyter_client.manager import start_new_kernel
 from support import ROOT, TINY
 
-from attn_translate.runs import Run
+from attn_translate.storage.runs import Run
 
 
 class Notebook:

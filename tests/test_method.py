@@ -7,19 +7,20 @@ from hypothesis import strategies as st
 from support import TINY, noise
 from torch import nn
 
-from attn_translate.attention import channel_weights
-from attn_translate.config import METHODS, resolve
-from attn_translate.losses import attention_loss
-from attn_translate.networks import Networks
-from attn_translate.objective import Leg, generator_objective
-from attn_translate.step import Trainer
+from attn_translate.config import METHODS
+from attn_translate.method.attention import channel_weights
+from attn_translate.method.losses import attention_loss
+from attn_translate.method.objective import Batch, GeneratorPass, generator_objective
+from attn_translate.recipes.catalogue import build_networks
+from attn_translate.resolving import resolve
+from attn_translate.speed.tuned_step import make_trainer
 
 X, Y = (noise(1, 3, 16, 16, seed=seed, dtype=torch.float64) for seed in (1, 2))
 
 
 def setup(**values):
     settings = resolve(**TINY | {"blocks": 4, "tuned": False} | values)
-    return settings, Networks(settings).initialise(0).double()
+    return settings, build_networks(settings).initialise(0).double()
 
 
 def halves(generator, block=4):
@@ -27,11 +28,11 @@ def halves(generator, block=4):
     return nn.Sequential(*stages[: 3 + block]), nn.Sequential(*stages[3 + block :], nn.Tanh())
 
 
-def naive_map(generator, judge, image, block=4):
+def naive_map(generator, discriminator, image, block=4):
     encode, decode = halves(generator, block)
     L = encode(image)
     leaf = L.detach().requires_grad_()
-    (gradient,) = torch.autograd.grad(judge(decode(leaf)).mean(), leaf)
+    (gradient,) = torch.autograd.grad(discriminator(decode(leaf)).mean(), leaf)
     return sum(gradient[0, k].mean() * L[0, k] for k in range(L.shape[1])).clamp(min=0)
 
 
@@ -59,13 +60,13 @@ def test_equations_1_and_2_against_finite_differences():
     nudges = h * torch.eye(L.shape[1], dtype=L.dtype)[:, None, :, None, None]
     slopes = [(n.D_Y(decode(L + nudge)).mean() - n.D_Y(decode(L - nudge)).mean()) / (2 * h) for nudge in nudges]
     w = torch.stack(slopes).detach() / L[0, 0].numel()
-    leg = Leg(n.G, n.D_Y, X)
+    there = GeneratorPass(n.G, n.D_Y, X)
     assert w.abs().max() > 1e-6
     torch.testing.assert_close(
-        channel_weights(leg.scores, [leg.features["block4"]])[0].flatten(), w, rtol=1e-4, atol=1e-9
+        channel_weights(there.scores, [there.trace.features["block4"]])[0].flatten(), w, rtol=1e-4, atol=1e-9
     )
     torch.testing.assert_close(
-        leg.maps(["block4"])[0][0], torch.einsum("k,kij->ij", w, L[0]).relu(), rtol=1e-4, atol=1e-8
+        there.maps(["block4"])[0][0], torch.einsum("k,kij->ij", w, L[0]).relu(), rtol=1e-4, atol=1e-8
     )
 
 
@@ -76,16 +77,16 @@ def test_each_of_the_four_maps():
         ("BtoA", Y, (n.F, n.D_X, n.G, n.D_Y)),
     ):
         cycle = n.cycle(direction)
-        there = Leg(cycle.there, cycle.judge_there, image)
-        back = Leg(cycle.back, cycle.judge_back, there.result)
+        there = GeneratorPass(cycle.there, cycle.discriminator_there, image)
+        back = GeneratorPass(cycle.back, cycle.discriminator_back, there.trace.image)
         torch.testing.assert_close(there.maps(["block4"])[0][0], naive_map(G, D_Y, image))
         torch.testing.assert_close(back.maps(["block4"])[0][0], naive_map(F, D_X, G(image)))
 
 
 def step_gradients(**values):
     settings = resolve(**TINY | {"blocks": 4, "tuned": False} | values)
-    trainer = Trainer(Networks(settings).initialise(0), settings)
-    trainer.gradients(X.float(), Y.float(), 0)
+    trainer = make_trainer(build_networks(settings).initialise(0), settings)
+    trainer.step(X.float(), Y.float(), 0)
     return {
         name: torch.cat([p.grad.flatten() for p in net.parameters() if p.grad is not None])
         for name, net in trainer.networks.named_children()
@@ -134,7 +135,7 @@ def test_weight_zero_is_cyclegan():
 )
 def test_what_each_ablation_reaches(method, direction, reached):
     settings, n = setup(method=method)
-    terms = generator_objective(n.cycle(direction), X, settings.for_cycle(direction)).terms
+    terms = generator_objective(n.cycle(direction), Batch(X), settings.for_cycle(direction)).terms
     if "attention" in terms:
         terms["attention"].backward()
     moved = [name.split(".") for name, p in n.named_parameters() if p.grad is not None and p.grad.any()]
@@ -148,7 +149,7 @@ def test_the_full_gradient_against_finite_differences():
 
     def term(shift):
         weight.data += shift * way
-        return generator_objective(n.cycle("AtoB"), X, settings).terms["attention"]
+        return generator_objective(n.cycle("AtoB"), Batch(X), settings).terms["attention"]
 
     slope = (torch.autograd.grad(term(0), weight)[0] * way).sum().item()
     assert slope == pytest.approx((term(h).item() - term(-2 * h).item()) / (2 * h), rel=1e-3)
@@ -158,8 +159,8 @@ def test_the_full_gradient_against_finite_differences():
 def test_a_batch_gives_each_image_its_own_map(count, seed):
     _, n = setup(blocks=1)
     images = noise(count, 3, 16, 16, seed=seed, dtype=torch.float64)
-    alone = torch.cat([Leg(n.G, n.D_Y, image[None]).maps(["block1"])[0] for image in images])
-    torch.testing.assert_close(Leg(n.G, n.D_Y, images).maps(["block1"])[0], alone)
+    alone = torch.cat([GeneratorPass(n.G, n.D_Y, image[None]).maps(["block1"])[0] for image in images])
+    torch.testing.assert_close(GeneratorPass(n.G, n.D_Y, images).maps(["block1"])[0], alone)
 
 
 @given(
@@ -175,4 +176,4 @@ def test_empty_maps_stay_finite(first, second, distance):
 
 def test_the_papers_parameter_count():
     with torch.device("meta"):
-        assert sum(p.numel() for p in Networks(resolve(preset="paper")).parameters()) == 28_285_832
+        assert sum(p.numel() for p in build_networks(resolve(preset="paper")).parameters()) == 28_285_832

@@ -11,13 +11,13 @@ from hypothesis import strategies as st
 from support import ROOT, contents
 
 from attn_translate import UserError
-from attn_translate.config import resolve
-from attn_translate.evidence import Evidence, Reporting, Sample
-from attn_translate.questions import mask_table, spread_table
-from attn_translate.report import report, report_tables
-from attn_translate.results import result_path
-from attn_translate.tables import all_tables
-from attn_translate.verdicts import grounds, verdicts
+from attn_translate.jobs import Reporting
+from attn_translate.resolving import resolve
+from attn_translate.storage.results import result_path
+from attn_translate.study.report import report, report_tables
+from attn_translate.study.statistics import Sample, StoredResults
+from attn_translate.study.tables import all_tables
+from attn_translate.study.verdicts import grounds, mask_table, spread_table, verdicts
 
 
 def store(outputs, dataset, method, values, spill=(1, 2, 3, 4), **settings):
@@ -47,7 +47,7 @@ def store(outputs, dataset, method, values, spill=(1, 2, 3, 4), **settings):
 
 
 def evidence(outputs):
-    return Evidence(Reporting.parse({"outputs": outputs}))
+    return StoredResults(Reporting.parse({"outputs": outputs}))
 
 
 @given(
@@ -162,7 +162,7 @@ def test_a_datasets_name_stays_text(tmp_path):
     ("place", "options"), [("demo", {"preset": "demo"}), ("small", {}), ("small-dinov2", {"extractor": "dinov2"})]
 )
 def test_the_committed_tables_are_those_of_the_committed_results(place, options, tmp_path):
-    for name, table in report_tables(Evidence(Reporting(**options))).items():
+    for name, table in report_tables(StoredResults(Reporting(**options))).items():
         table.save(tmp_path / name)
     rebuilt, committed = (
         {path.name: text for path, text in contents(folder).items()}
@@ -173,8 +173,8 @@ def test_the_committed_tables_are_those_of_the_committed_results(place, options,
 
 def test_the_follow_ups_committed_table_is_that_of_its_results(tmp_path):
     outputs = ROOT / "outputs/unaugmented"
-    found = Evidence(Reporting.parse({"outputs": outputs, "extractor": "dinov2"}))
-    assert {result["settings"]["augment"] for result in found.results} == {False}
+    found = StoredResults(Reporting.parse({"outputs": outputs, "extractor": "dinov2"}))
+    assert {result["settings"]["augment"] for result in found.records} == {False}
     grounds(found).save(tmp_path / "comparisons")
     for name in "comparisons.md", "comparisons.csv", "comparisons.tex":
         assert (tmp_path / name).read_bytes() == (outputs / "tables/small-dinov2" / name).read_bytes()

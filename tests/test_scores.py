@@ -16,12 +16,12 @@ from support import TINY, noise
 from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
 from torch_fidelity.metric_kid import kid_features_to_metric
 
-from attn_translate import UserError, evaluate, extractors, load, score, train
-from attn_translate.collection import Folder
-from attn_translate.config import Scoring
-from attn_translate.features import Features
-from attn_translate.images import to_bytes
-from attn_translate.metrics import fid, kid
+from attn_translate import UserError, evaluate, load, score, train
+from attn_translate.data.collection import Folder
+from attn_translate.data.images import to_bytes
+from attn_translate.jobs import Scoring
+from attn_translate.scoring.distances import Features, fid, kid
+from attn_translate.scoring.extractors import LOADERS, Extractor
 
 CPU = torch.device("cpu")
 
@@ -101,9 +101,7 @@ def test_the_imagenet_inception_is_torchvisions_fed_as_pytorch_fid_feeds(tmp_pat
     images = to_bytes(noise(2, 3, 40, 40))
     theirs = inception.InceptionV3(use_fid_inception=False).eval()(images / 255)[0].flatten(1)
     for precision, error in ("fp32", 1e-4), ("bf16", 0.03):
-        ours = extractors.Extractor(
-            "inception-imagenet", Scoring(extractor_weights=str(path), precision=precision), CPU
-        )(images)
+        ours = Extractor("inception-imagenet", Scoring(extractor_weights=str(path), precision=precision), CPU)(images)
         assert (ours - theirs).norm() < error * theirs.norm()
 
 
@@ -120,17 +118,17 @@ def test_dinov2_is_fed_as_its_processor_feeds(tmp_path):
         size={"shortest_edge": 224}, image_mean=[0.485, 0.456, 0.406], image_std=[0.229, 0.224, 0.225]
     )
     theirs = network(**processor(image, return_tensors="pt")).last_hidden_state[:, 0]
-    ours = extractors.Extractor("dinov2", Scoring(extractor_weights=str(tmp_path), precision="fp32"), CPU)(
+    ours = Extractor("dinov2", Scoring(extractor_weights=str(tmp_path), precision="fp32"), CPU)(
         torch.tensor(np.array(image)).permute(2, 0, 1)[None]
     )
     assert (ours - theirs).norm() < 0.02 * theirs.norm()
 
 
-@pytest.mark.parametrize("name", extractors.LOADERS)
+@pytest.mark.parametrize("name", LOADERS)
 def test_weights_that_do_not_load_are_an_error(tmp_path, name):
     (tmp_path / "weights.pth").write_text("not weights")
     with pytest.raises(UserError, match=f"{name} can't be loaded.*extractor_weights, or choose another"):
-        extractors.Extractor(name, Scoring(extractor_weights=str(tmp_path / "weights.pth")), CPU)
+        Extractor(name, Scoring(extractor_weights=str(tmp_path / "weights.pth")), CPU)
 
 
 @pytest.mark.parametrize(("protocol", "parts"), [("test", ["test"]), ("all", ["test", "train"])])

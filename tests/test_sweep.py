@@ -10,8 +10,8 @@ from PIL import Image
 from support import ROOT, TINY, contents
 
 from attn_translate import UserError, evaluate, train
-from attn_translate.report import report
-from attn_translate.study import overview, plan, slots, split_options
+from attn_translate.study.planning import overview, plan, slots, split_options
+from attn_translate.study.report import report
 
 
 def planned(**values):
@@ -65,7 +65,7 @@ def test_two_trainings_never_share_a_result(dataset, tmp_path, mean_colour, monk
     assert [score["protocol"] for score in json.loads(stored.read_text())["scores"]] == ["test", "test", "all", "all"]
 
     other = torch.float32 if first.config["hardware"]["precision"] == "bfloat16" else torch.bfloat16
-    monkeypatch.setattr("attn_translate.tuning.choose_dtype", lambda *_: other)  # as on another processor
+    monkeypatch.setattr("attn_translate.speed.tuned_step.choose_dtype", lambda *_: other)  # as on another processor
     elsewhere, before = train(**TINY, dataset=dataset, steps=2, run_dir=tmp_path / "elsewhere"), contents(results)
     with pytest.raises(UserError, match="another training"):
         evaluate(elsewhere, results_dir=results)

@@ -17,12 +17,13 @@ from PIL import Image
 from support import COMMAND, contents, noise
 from torch.nn import functional as fn
 
-from attn_translate import UserError, load, models
-from attn_translate.export import export
-from attn_translate.images import read_image, to_image
-from attn_translate.targets import output_names
-from attn_translate.tiling import translate_tiled
-from attn_translate.translation import translate_files
+from attn_translate import UserError, load
+from attn_translate.data.images import read_image, to_image
+from attn_translate.inference.export import export
+from attn_translate.inference.models import Model
+from attn_translate.inference.targets import output_names
+from attn_translate.inference.tiling import translate_tiled
+from attn_translate.inference.translation import translate_files
 
 
 @pytest.fixture(scope="module")
@@ -38,9 +39,9 @@ def test_any_size_comes_back(model, width, height, scale):
 
 
 def test_an_odd_size_is_not_shifted(model, monkeypatch):
-    monkeypatch.setattr(models, "tuned_copy", lambda *_: torch.nn.Identity())
+    monkeypatch.setattr("attn_translate.inference.models.tuned_copy", lambda *_: torch.nn.Identity())
     x = noise(3, 67, 101)
-    assert torch.equal(models.Model(model.generators, {}, 16, "cpu").translate(x, scale="native"), x)
+    assert torch.equal(Model(model.generators, {}, 16, "cpu").translate(x, scale="native"), x)
 
 
 def test_a_large_photo_is_translated_at_the_scale_of_training(model):

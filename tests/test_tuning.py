@@ -3,7 +3,7 @@
 import os
 import shutil
 import subprocess
-from functools import cache
+from functools import cache, partial
 from importlib import import_module
 
 import pytest
@@ -12,15 +12,17 @@ from support import COMMAND, SMALL, TINY, flags, noise
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
-from attn_translate import compiling, train
-from attn_translate.batches import training_batches
-from attn_translate.config import METHODS, resolve
-from attn_translate.datasets import shapes
-from attn_translate.hardware import tf32
-from attn_translate.networks import Networks
-from attn_translate.runs import Run
-from attn_translate.step import Trainer, generator_share
-from attn_translate.training import first_networks
+from attn_translate import train
+from attn_translate.config import METHODS
+from attn_translate.data.batches import training_batches
+from attn_translate.data.datasets import shapes
+from attn_translate.recipes.catalogue import build_networks
+from attn_translate.resolving import resolve
+from attn_translate.speed.compiling import record
+from attn_translate.speed.hardware import tf32
+from attn_translate.speed.tuned_step import generator_gradients, make_trainer
+from attn_translate.storage.runs import Run
+from attn_translate.training.train import first_networks
 
 SIZES = TINY | {"blocks": 4, "width": 8, "disc_width": 8, "disc_layers": 2, "image_size": 32, "steps": 10}
 
@@ -30,7 +32,7 @@ def warmed(blocks, mask, preset):
     "Gradients at the very first weights swing with any rounding, so the paths are compared a little later."
     values = {"blocks": blocks, "mask": mask, "preset": preset, "steps": 100, "batch_size": 1}
     settings = resolve(**SIZES | values, tuned=False, lr=2e-3)
-    trainer = Trainer(first_networks(settings), settings)
+    trainer = make_trainer(first_networks(settings), settings)
     for step, (x, y) in enumerate(training_batches(shapes(), settings, range(60), trainer.device)):
         trainer.step(x, y, step)
     return trainer.networks.state_dict()
@@ -38,14 +40,12 @@ def warmed(blocks, mask, preset):
 
 def one_step(batch=60, **values):
     settings = resolve(**SIZES | values)
-    networks = Networks(settings)
+    networks = build_networks(settings)
     networks.load_state_dict(warmed(settings.blocks, settings.mask, settings.preset))
-    trainer = Trainer(networks.to(settings.device), settings)
-    assert trainer.eq5.compiled == trainer.eq4.compiled == (settings.compile == "on")
+    trainer = make_trainer(networks.to(settings.device), settings)
+    assert trainer.compiled == (settings.compile == "on")
     with tf32(allowed=False):
-        losses = trainer.gradients(
-            *next(training_batches(shapes(), settings, range(batch, batch + 1), trainer.device)), 0
-        )
+        losses = trainer.step(*next(training_batches(shapes(), settings, range(batch, batch + 1), trainer.device)), 0)
     gradients = {name: p.grad.cpu() for name, p in networks.named_parameters() if name.endswith("weight")}
     return {name: loss.item() for name, loss in losses.items()}, gradients
 
@@ -87,7 +87,7 @@ def test_tuned_updates_are_plain_adam(dataset, tmp_path):
     assert tuned.log[-1] | {"seconds": 0} == pytest.approx(plain.log[-1] | {"seconds": 0}, rel=0.01)
 
 
-def test_two_lanes_give_the_bits_of_one():
+def test_two_threads_give_the_bits_of_one():
     before, found = torch.get_num_threads(), []
     for threads in 1, 2:
         torch.set_num_threads(threads)
@@ -99,13 +99,14 @@ def test_two_lanes_give_the_bits_of_one():
 @pytest.mark.parametrize("values", [{}, {"attention_gradient": "full", "method": "attention-4-blocks"}, SMALL], ids=str)
 def test_the_recorded_graph_serves_the_other_cycle(values, random_resnet):
     settings = resolve(**SIZES | values, compile="off", precision="fp32")
-    networks, x = Trainer(first_networks(settings), settings).working.networks, noise(1, 3, 32, 32)
-    graph, shape = compiling.record(
-        lambda cycle, real: generator_share(cycle, real, settings=settings), networks.cycle("AtoB"), x
-    )
+    networks, x = make_trainer(first_networks(settings), settings).working.networks, noise(1, 3, 32, 32)
+    inputs, other = [x, torch.full((1, 5), 0.3)][: 1 + settings.augment], torch.nn.ModuleList(networks.cycle("BtoA"))
+    graph, shape = record(partial(generator_gradients, settings=settings), networks.cycle("AtoB"), *inputs)
     with torch.no_grad():
-        replayed = shape.unflatten(graph(*compiling._tensors(networks.cycle("BtoA")).values(), -x))
-    torch.testing.assert_close(replayed, generator_share(networks.cycle("BtoA"), -x, settings=settings))
+        replayed = shape.unflatten(graph(*other.parameters(), *other.buffers(), -x, *inputs[1:]))
+    torch.testing.assert_close(
+        replayed, generator_gradients(networks.cycle("BtoA"), -x, *inputs[1:], settings=settings)
+    )
 
 
 @pytest.mark.skipif(not (shutil.which("g++") or shutil.which("clang++")), reason="needs a C++ compiler")
@@ -139,7 +140,7 @@ def test_the_step_never_touches_the_host(values, monkeypatch):
             return result
 
     settings = resolve(**TINY | {"blocks": 4, "pool_size": 1} | values, precision="bf16")
-    trainer, x = Trainer(Networks(settings).to("meta"), settings), torch.empty(1, 3, 16, 16, device="meta")
+    trainer, x = make_trainer(build_networks(settings).to("meta"), settings), torch.empty(1, 3, 16, 16, device="meta")
     with OnlyMeta():
         losses = trainer.step(x, x, 5)
     assert len(updates) == 2 and all(tensor.is_meta for tensor in tree_leaves((updates, losses)))
@@ -163,7 +164,7 @@ def test_the_gpu_step_in_fp32_is_the_plain_one(batch_size, compile):
 @pytest.mark.parametrize("values", [{}, SMALL], ids=str)
 def test_the_gpu_step_never_waits(values):
     settings = resolve(**SIZES | values)
-    trainer, x = Trainer(Networks(settings).initialise(0).cuda(), settings), noise(1, 3, 32, 32).cuda()
+    trainer, x = make_trainer(build_networks(settings).initialise(0).cuda(), settings), noise(1, 3, 32, 32).cuda()
     trainer.step(x, x, 0)
     torch.cuda.set_sync_debug_mode("error")
     try:
