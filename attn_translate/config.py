@@ -4,7 +4,7 @@
 __all__ = ['METHODS', 'PRESETS', 'Precision', 'ExtractorName', 'Protocol', 'Direction', 'DIRECTIONS', 'SOURCE', 'TARGET',
            'CIRCUMSTANCES', 'is_of_method', 'assignment', 'Machine', 'Settings', 'differences']
 
-# %% ../nbs/lib/02_config.ipynb #b6ad2b59
+# %% ../nbs/lib/02_config.ipynb #288f83a4
 from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, field_validator, model_validator
@@ -224,10 +224,9 @@ class Settings(Machine):
         usual = {name: field.default for name, field in Settings.model_fields.items()}
         usual |= PRESETS.get(self.preset, {}) | METHODS.get(self.method, {}) | (self.variant or {})
         idle = {"preset", "method", "variant", "seed", "steps"}
-        idle |= {name for name in usual if name.startswith("attention_") and not self.attention_weight} - {
-            "attention_weight"
-        }
-        idle |= {name for name in usual if name.startswith("mask_") and not self.mask}
+        for switch, prefix in ("attention_weight", "attention_"), ("mask", "mask_"):
+            if not getattr(self, switch):
+                idle |= {name for name in usual if name.startswith(prefix) and name != switch}
         return {name: value for name, value in self.recipe.items() if name not in idle and value != usual[name]}
 
     @property

@@ -4,7 +4,7 @@
 __all__ = ['Scoring', 'FolderScoring', 'RunFolder', 'Evaluation', 'OneWay', 'Translation', 'FileTranslation', 'Timing',
            'Benchmark', 'default_extractor', 'Reporting', 'Study']
 
-# %% ../nbs/lib/03_jobs.ipynb #4ae0b2bb
+# %% ../nbs/lib/03_jobs.ipynb #16ae644b
 import math
 from contextlib import suppress
 from pathlib import Path

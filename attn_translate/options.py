@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Several', 'UserError', 'say', 'listed', 'suggest', 'Options', 'NotebookParameters']
 
-# %% ../nbs/lib/00_options.ipynb #847a9c9f
+# %% ../nbs/lib/00_options.ipynb #69e6b4a6
 import difflib
 import os
 import sys

@@ -108,10 +108,17 @@ def test_help_imports_no_torch():
     assert "torch" not in imported("from attn_translate.cli import parser; parser().format_help()")
 
 
-def test_training_and_translating_import_no_notebook_tools():
-    assert not {"nbdev", "fastcore", "papermill", "IPython", "pandas"} & imported(
-        "import attn_translate.training.train, attn_translate.inference.translation"
-    )
+def test_training_and_translating_import_no_notebook_or_scoring_tools():
+    assert not {
+        "nbdev",
+        "fastcore",
+        "papermill",
+        "IPython",
+        "pandas",
+        "torchmetrics",
+        "timm",
+        "transformers",
+    } & imported("import attn_translate.training.train, attn_translate.inference.translation")
 
 
 def test_the_package_is_what_the_notebooks_export(tmp_path):

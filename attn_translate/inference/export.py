@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['as_onnx', 'as_pth', 'export']
 
-# %% ../../nbs/lib/inference/08_export.ipynb #fec980a4
+# %% ../../nbs/lib/inference/08_export.ipynb #e3cd50c5
 import io
 import logging
 import warnings

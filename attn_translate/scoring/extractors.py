@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['INCEPTION_URL', 'INCEPTION_SHA256', 'LOADERS', 'fold_norms', 'Extractor']
 
-# %% ../../nbs/lib/scoring/01_extractors.ipynb #51a787a3
+# %% ../../nbs/lib/scoring/01_extractors.ipynb #a6b0320c
 import pickle
 from collections.abc import Callable
 from pathlib import Path

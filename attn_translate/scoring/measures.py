@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['MEASURES', 'Translated', 'Outlined', 'Measure', 'measured']
 
-# %% ../../nbs/lib/scoring/04_measures.ipynb #dd5b1ce3
+# %% ../../nbs/lib/scoring/04_measures.ipynb #2d57c593
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial

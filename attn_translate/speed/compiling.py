@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['worth_compiling', 'record', 'compile_pass', 'capture']
 
-# %% ../../nbs/lib/speed/04_compiling.ipynb #eab13931
+# %% ../../nbs/lib/speed/04_compiling.ipynb #6cb9aa05
 import logging
 import warnings
 from collections.abc import Callable

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Comparison', 'between', 'comparison_table']
 
-# %% ../../nbs/lib/study/06_comparisons.ipynb #e33e18fc
+# %% ../../nbs/lib/study/06_comparisons.ipynb #54d6fad2
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 

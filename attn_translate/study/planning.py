@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['split_options', 'study_extractor', 'Job', 'plan', 'slots', 'overview']
 
-# %% ../../nbs/lib/study/02_planning.ipynb #2f4418e2
+# %% ../../nbs/lib/study/02_planning.ipynb #0ac0b5c3
 import math
 from dataclasses import dataclass
 from pathlib import Path

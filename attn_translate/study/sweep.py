@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Assignment', 'sweep', 'check_failures']
 
-# %% ../../nbs/lib/study/03_sweep.ipynb #d4172627
+# %% ../../nbs/lib/study/03_sweep.ipynb #fda6faba
 import json
 import logging
 import os

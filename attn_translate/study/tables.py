@@ -4,7 +4,7 @@
 __all__ = ['PAPER', 'ABLATIONS', 'printed', 'numbers', 'filled', 'rounded', 'with_interval', 'scores_table', 'how_scored',
            'table', 'all_tables']
 
-# %% ../../nbs/lib/study/05_tables.ipynb #7c2b0e68
+# %% ../../nbs/lib/study/05_tables.ipynb #9cc8b59d
 import math
 from collections import defaultdict
 from collections.abc import Callable

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['SAVE_AFTER_SECONDS', 'check_finite', 'save', 'progress_line', 'Progress', 'RunWriter', 'fit']
 
-# %% ../../nbs/lib/training/02_loop.ipynb #e18193d6
+# %% ../../nbs/lib/training/02_loop.ipynb #da01d5e2
 import sys
 import time
 from functools import partial
@@ -20,7 +20,7 @@ from ..method.step import learning_rate
 from ..options import UserError
 from ..recipes.trainer import Trainer
 from ..resolving import without
-from ..scoring.scores import drawn_test_images, outline_score
+from ..scoring.outlines import drawn_test_images, outline_score
 from ..speed.distributed import Distributed
 from ..storage.runs import Run
 from ..storage.weights import write_tensors
