@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['parser', 'main']
 
-# %% ../nbs/lib/90_cli.ipynb #8965236c
+# %% ../nbs/lib/90_cli.ipynb #e007fc48
 import argparse
 import gc
 import json

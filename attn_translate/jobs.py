@@ -4,7 +4,7 @@
 __all__ = ['Scoring', 'FolderScoring', 'RunFolder', 'Evaluation', 'OneWay', 'Translation', 'FileTranslation', 'Timing',
            'Benchmark', 'default_extractor', 'Reporting', 'Study']
 
-# %% ../nbs/lib/03_jobs.ipynb #16ae644b
+# %% ../nbs/lib/03_jobs.ipynb #08f8d6ff
 import math
 from contextlib import suppress
 from pathlib import Path
@@ -46,6 +46,17 @@ class Evaluation(Scoring):
     dataset: str | None = Field(None, description="where the run's dataset is now, if it has moved")
     results_dir: str | None = Field(None, description="also store the result there for a report, as in outputs/results")
     sheets: bool = Field(True, description="with results_dir, store the pictures that the report's figures need")
+    classes: Several[str] | None = Field(
+        None, description="the COCO classes of A and B for a detector, as in horse,zebra; none leaves it out"
+    )
+
+    @field_validator("classes")
+    @classmethod
+    def _two_or_none(cls, classes: list[str]) -> list[str]:
+        classes = [name.lower() for name in classes]
+        if classes != ["none"] and not len(classes) == len(set(classes)) == 2:
+            raise ValueError("it should be two different classes, as in horse,zebra, or none")
+        return classes
 
 # %% ../nbs/lib/03_jobs.ipynb #5d5bb788
 class OneWay(Options):
@@ -149,6 +160,7 @@ class Study(Reporting):
     methods: Several[str] | None = Field(None, min_length=1)
     seeds: Several[int] = Field([0, 1, 2], min_length=1, max_length=1000)
     extractor_weights: str | None = None
+    classes: Several[str] | None = None
     dry_run: bool = False
     workers: int | None = Field(None, ge=1, le=1024)
     slurm_partition: str | None = None

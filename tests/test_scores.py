@@ -1,6 +1,7 @@
 "FID, KID and the extractors, against other libraries. The networks have random weights, so nothing is downloaded."
 
 import os
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -20,8 +21,11 @@ from attn_translate import UserError, evaluate, load, score, train
 from attn_translate.data.collection import Folder
 from attn_translate.data.images import to_bytes
 from attn_translate.jobs import Scoring
+from attn_translate.scoring.detector import Detector, detector_score
 from attn_translate.scoring.distances import Features, fid, kid
 from attn_translate.scoring.extractors import LOADERS, Extractor
+from attn_translate.study.report import report
+from attn_translate.study.tables import scores_table
 
 CPU = torch.device("cpu")
 
@@ -191,3 +195,52 @@ def test_the_error_against_a_partner(dataset, tmp_path, mean_colour):
     assert found["partner_error"] == pytest.approx(
         np.mean([abs(result - 40 - 50 * i) for i, result in enumerate(results)]), abs=0.1
     )
+
+
+class RedOrBlue(torch.nn.Module):
+    "A detector whose one guess is the left half of the image: a horse if that is red, and a zebra if it is blue."
+
+    config = SimpleNamespace(label2id={"N/A": 0, "horse": 1, "zebra": 2})
+
+    def forward(self, x):
+        red, _, blue = x[..., :180].mean((2, 3)).T
+        logits = torch.stack([0 * red - 99, 9 * (red - 1), 9 * (blue - 1), 0 * red], 1)[:, None]
+        return SimpleNamespace(logits=logits, pred_boxes=torch.tensor([0.25, 0.5, 0.5, 1]).expand(len(x), 1, 4))
+
+
+def test_the_detectors_measures(tmp_path, monkeypatch):
+    monkeypatch.setattr("attn_translate.scoring.detector.pretrained_detector", RedOrBlue)
+    for i, colour in enumerate([(255, 0, 0), (255, 0, 30), (255, 0, 60), (0, 0, 0)]):
+        Image.new("RGB", (256, 256), colour).save(tmp_path / f"{i}.png")
+
+    class Swapping:  # swaps red and blue on the left unless there is no blue, and adds 12 levels of green on the right
+        def translate(self, x, direction):
+            left = torch.where(x[:, 2:, :, :128] > -1, x[..., :128].flip(1), x[..., :128])
+            return torch.cat([left, x[..., 128:] + torch.tensor([0, 12 / 127.5, 0])[:, None, None]], 3)
+
+        def attention_map(self, x, direction):
+            return torch.tensor([[3.0, 1]]).expand(len(x), 1, 2)
+
+    found = detector_score(Swapping(), Folder(tmp_path), "AtoB", Detector(["horse", "zebra"], CPU))
+    expected = {"searched_images": 4, "images": 3, "source_found": 1 / 3, "target_found": 2 / 3}
+    expected |= {"change_outside_boxes": 4, "attention_in_boxes": 0.75, "box_area": 0.5}
+    assert {name: found[name] for name in expected} == pytest.approx(expected, abs=1e-4)
+
+
+def test_when_a_detector_is_used(dataset, tmp_path, monkeypatch, mean_colour, capsys):
+    def offline():
+        raise UserError("Offline.")
+
+    run = train(**TINY, dataset=dataset.rename(tmp_path / "horse2zebra"), steps=1, run_dir=tmp_path / "run")
+    monkeypatch.setattr("attn_translate.scoring.detector.pretrained_detector", offline)
+    assert len(evaluate(run)) == 2 and "left out. Offline." in capsys.readouterr().err
+    with pytest.raises(UserError, match="Offline"):
+        evaluate(run, classes="horse,zebra")
+    monkeypatch.setattr("attn_translate.scoring.detector.pretrained_detector", RedOrBlue)
+    with pytest.raises(UserError, match="did you mean 'zebra'"):
+        evaluate(run, classes="horse,zebras")
+    assert len(evaluate(run, classes="none")) == 2
+    found = evaluate(run, results_dir=tmp_path / "results")
+    assert [(each["classes"][0], each["images"]) for each in found[2:]] == [("horse", 4), ("zebra", 5)]
+    assert scores_table(found).loc["box_area", ("detr-resnet-50", "AtoB", "translated")] == "0.5"
+    assert "source_found" in run.summary() and report(preset="demo", outputs=tmp_path).tables

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Stream', 'training_batches']
 
-# %% ../../nbs/lib/data/08_batches.ipynb #9570a8a1
+# %% ../../nbs/lib/data/08_batches.ipynb #88f66101
 from collections.abc import Iterator
 from functools import lru_cache
 

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['as_onnx', 'as_pth', 'export']
 
-# %% ../../nbs/lib/inference/08_export.ipynb #e3cd50c5
+# %% ../../nbs/lib/inference/08_export.ipynb #61e5436a
 import io
 import logging
 import warnings

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['TILE_ABOVE', 'MAX_WORKING_PIXELS', 'ARCHITECTURE', 'Model', 'load']
 
-# %% ../../nbs/lib/inference/04_models.ipynb #d2a46871
+# %% ../../nbs/lib/inference/04_models.ipynb #5731dcce
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, overload

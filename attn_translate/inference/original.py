@@ -4,7 +4,7 @@
 __all__ = ['GENERATOR_NAME', 'original_names', 'to_original', 'read_old', 'read_learned', 'generator_from_original',
            'discriminator_from_original', 'named_direction']
 
-# %% ../../nbs/lib/inference/03_original.ipynb #cce06982
+# %% ../../nbs/lib/inference/03_original.ipynb #14182ee7
 import pickle
 import re
 import warnings

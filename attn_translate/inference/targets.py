@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Plan', 'find_inputs', 'output_names', 'plan_files', 'check_free']
 
-# %% ../../nbs/lib/inference/06_targets.ipynb #c87100f6
+# %% ../../nbs/lib/inference/06_targets.ipynb #a00f8e45
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['recipe_of', 'Outcome', 'translate_files']
 
-# %% ../../nbs/lib/inference/07_translation.ipynb #f27f2dd9
+# %% ../../nbs/lib/inference/07_translation.ipynb #6cb3c79d
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple

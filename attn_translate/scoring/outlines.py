@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['per_image', 'outline_score', 'drawn_test_images']
 
-# %% ../../nbs/lib/scoring/05_outlines.ipynb #2a5a38cb
+# %% ../../nbs/lib/scoring/05_outlines.ipynb #65b7788c
 from collections import defaultdict
 from typing import Any
 

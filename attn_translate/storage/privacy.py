@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['shareable_path', 'remember_folder', 'remembered_folder', 'init_mark']
 
-# %% ../../nbs/lib/storage/01_privacy.ipynb #2da30a09
+# %% ../../nbs/lib/storage/01_privacy.ipynb #ee835cdc
 import os
 from contextlib import suppress
 from pathlib import Path

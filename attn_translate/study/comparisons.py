@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Comparison', 'between', 'comparison_table']
 
-# %% ../../nbs/lib/study/06_comparisons.ipynb #54d6fad2
+# %% ../../nbs/lib/study/06_comparisons.ipynb #6a7cd444
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 

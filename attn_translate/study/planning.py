@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['split_options', 'study_extractor', 'Job', 'plan', 'slots', 'overview']
 
-# %% ../../nbs/lib/study/02_planning.ipynb #0ac0b5c3
+# %% ../../nbs/lib/study/02_planning.ipynb #22435df7
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +17,7 @@ from ..config import METHODS, Settings
 from ..data.datasets import ARCHIVES, LARGER_DOMAIN, Dataset, locate, open_dataset
 from ..files import absolute, read_json
 from ..inference.inspection import PICTURED_METHODS
-from ..jobs import Scoring, Study, default_extractor
+from ..jobs import Evaluation, Scoring, Study, default_extractor
 from ..options import UserError
 from ..resolving import only, read_config, resolve, spelled_out, with_config, without
 from ..scoring.extractors import Extractor
@@ -41,6 +41,7 @@ def split_options(values: dict[str, Any]) -> tuple[Study, dict[str, Any]]:
     defaults = {"methods": ["cyclegan", "attention", *variants]} if variants else {}
     defaults |= {plurals[name]: [in_file[name]] for name in ("dataset", "method", "seed") if name in in_file}
     study = Study.parse(defaults | with_config(only(given, [*Study.model_fields, "config"]), Study))
+    Evaluation.parse({"classes": study.classes})  # now, and not after the first training
     return study, without(given, Study.model_fields)
 
 
@@ -92,13 +93,16 @@ def _job(study: Study, values: dict[str, Any], dataset: Dataset | None, weights:
     if not done and run.config_file.exists():
         check_same_run(run, settings, dataset)
     where = {"run_dir": str(run.path), "dataset": settings.dataset}
-    evaluate = where | {
+    evaluate: dict[str, Any] = where | {
         "results_dir": str(results_dir),
         "sheets": sheets,
         "extractor": study.extractor,
         "protocol": study.protocol,
     }
-    evaluate |= {"extractor_weights": study.extractor_weights and str(absolute(study.extractor_weights))}
+    evaluate |= {
+        "classes": study.classes,
+        "extractor_weights": study.extractor_weights and str(absolute(study.extractor_weights)),
+    }
     return Job(label, settings, values | where, evaluate, 0 if done else (settings.steps or 0) - run.step, done)
 
 # %% ../../nbs/lib/study/02_planning.ipynb #fee3c8b9
