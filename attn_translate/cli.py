@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['parser', 'main']
 
-# %% ../nbs/lib/90_cli.ipynb #e007fc48
+# %% ../nbs/lib/90_cli.ipynb #5751d8b8
 import argparse
 import gc
 import json

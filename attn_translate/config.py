@@ -4,7 +4,7 @@
 __all__ = ['METHODS', 'PRESETS', 'Precision', 'ExtractorName', 'Protocol', 'Direction', 'DIRECTIONS', 'SOURCE', 'TARGET',
            'CIRCUMSTANCES', 'is_of_method', 'assignment', 'Machine', 'Settings', 'differences']
 
-# %% ../nbs/lib/02_config.ipynb #59a5ee87
+# %% ../nbs/lib/02_config.ipynb #c66aa09d
 from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, field_validator, model_validator

@@ -4,7 +4,7 @@
 __all__ = ['Scoring', 'FolderScoring', 'RunFolder', 'Evaluation', 'OneWay', 'Translation', 'FileTranslation', 'Timing',
            'Benchmark', 'default_extractor', 'Reporting', 'Study']
 
-# %% ../nbs/lib/03_jobs.ipynb #08f8d6ff
+# %% ../nbs/lib/03_jobs.ipynb #59ddf2a4
 import math
 from contextlib import suppress
 from pathlib import Path
@@ -75,6 +75,9 @@ class Translation(OneWay):
         "auto", description="auto, bf16 or fp32; auto takes bf16 for 8-bit images where it is native"
     )
 
+    detail: bool = Field(
+        True, description="apply an editing model's change to the full-size pixels; false enlarges its result"
+    )
     window: Literal["full"] | tuple[float, float] | None = Field(
         None,
         description="LOW,HIGH: the values of a deep image that are black and white, or full; by default the model's",

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Several', 'UserError', 'say', 'listed', 'suggest', 'Options', 'NotebookParameters']
 
-# %% ../nbs/lib/00_options.ipynb #c9397647
+# %% ../nbs/lib/00_options.ipynb #e35b3128
 import difflib
 import os
 import sys

@@ -13,12 +13,15 @@ from torch import nn
 from torch.nn.functional import affine_grid, grid_sample
 
 from attn_translate import UserError, load, train
+from attn_translate.data.images import to_image
+from attn_translate.inference.enlarging import apply_edit
 from attn_translate.inference.export import export
 from attn_translate.inference.models import Model
 from attn_translate.inference.tiling import translate_tiled
 from attn_translate.method.objective import GeneratorPass
 from attn_translate.recipes.augmentation import AUGMENTATION_PARAMETERS, augmented, draw_augmentations
 from attn_translate.recipes.catalogue import build_networks
+from attn_translate.recipes.generators import BlendingGenerator
 from attn_translate.resolving import resolve
 from attn_translate.speed.tuned_step import make_trainer
 from attn_translate.training.loop import save
@@ -133,6 +136,33 @@ def test_tiles_of_an_edit_match_the_whole(rows, columns, tile):
     torch.manual_seed(0)
     x, network = noise(1, 3, 4 * rows, 4 * columns), generator()
     assert 127.5 * (translate_tiled(network, x, tile) - network(x)).abs().max() < 1
+
+
+@given(st.integers(1, 9), st.integers(1, 9), st.integers(0, 40), st.integers(0, 40), st.sampled_from([1, 100, 10**6]))
+def test_an_edit_in_strips_is_the_edit_enlarged_whole(rows, columns, down, right, strip):
+    edit, x = noise(6, rows, columns), noise(3, rows + down, columns + right, seed=1)
+    gain, shift = torch.nn.functional.interpolate(edit[None], x.shape[1:], mode="bicubic")[0].chunk(2)
+    torch.testing.assert_close(apply_edit(x, edit, strip), ((1 + gain) * x + shift).clamp(-1, 1), atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("edit", "masked"), [(True, False), (True, True), (False, True)])
+def test_the_gain_and_shift_give_the_translation(edit, masked):
+    network, x = BlendingGenerator(4, 1, edit, masked), noise(2, 3, 13, 18)
+    gain, shift = network.gain_and_shift(x).chunk(2, 1)
+    torch.testing.assert_close((1 + gain) * x + shift, network.trace(x).image)
+
+
+@pytest.mark.parametrize("size", [(301, 200), (17, 900), (4000, 17)])
+def test_a_large_photo_keeps_its_detail(size):
+    network = BlendingGenerator(4, 1, edit=True, masked=False)
+    nn.init.zeros_(network.head[1].weight)
+    network.head[1].bias.data = torch.tensor([0.25, 0, 0, -0.5, 0, 0])  # red is halved, and raised by a quarter
+    model, photo = Model({"AtoB": network}, {}, 16, "cpu"), to_image(noise(3, *size[::-1]))
+    expected = np.asarray(photo, float) * [0.5, 1, 1] + [0.75 * 127.5, 0, 0]
+    as_tensor = model.translate(torch.tensor(np.array(photo)).permute(2, 0, 1)).permute(1, 2, 0)
+    for found in np.asarray(model.translate(photo)), as_tensor.numpy():
+        assert np.abs(found - expected).max() <= 0.5
+    assert np.abs(np.asarray(model.translate(photo, detail=False)) - expected).mean() > 20
 
 
 def test_an_edit_in_onnx_stays_an_image(tmp_path):

@@ -178,6 +178,7 @@ def test_nothing_is_left_out_silently(model, photos, tmp_path, capsys):
 def test_mps_is_driven_from_one_thread(tiny_run, photos, tmp_path, monkeypatch):
     model, threads = load(tiny_run, "cpu"), set()
     model.device = torch.device("mps")
+    monkeypatch.setattr(model, "_edit", lambda *_: None)
     monkeypatch.setattr(model, "generate", lambda x, _: threads.add(threading.current_thread()) or x)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)

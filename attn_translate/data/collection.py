@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['ahead', 'Collection', 'Folder', 'window_of', 'check', 'Drawn']
 
-# %% ../../nbs/lib/data/06_collection.ipynb #ce5589e6
+# %% ../../nbs/lib/data/06_collection.ipynb #fc2a4145
 import os
 from abc import ABC, abstractmethod
 from collections import deque

@@ -4,7 +4,7 @@
 __all__ = ['visible', 'find_files', 'as_rgb', 'read_pages', 'read_image', 'encode_image', 'save_image', 'shorter_side_at',
            'to_tensor', 'to_bytes', 'to_image']
 
-# %% ../../nbs/lib/data/03_images.ipynb #4487f7d4
+# %% ../../nbs/lib/data/03_images.ipynb #530cdcc3
 import io
 import os
 import unicodedata

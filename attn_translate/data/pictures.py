@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['overlay', 'grid']
 
-# %% ../../nbs/lib/data/04_pictures.ipynb #857f685b
+# %% ../../nbs/lib/data/04_pictures.ipynb #3b497a5d
 from collections.abc import Mapping
 
 import torch

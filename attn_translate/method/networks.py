@@ -4,7 +4,7 @@
 __all__ = ['Trace', 'last_blocks', 'Generator', 'initialise_normally', 'InstanceNorm', 'Residual', 'ResnetGenerator',
            'PatchDiscriminator', 'Cycle', 'Networks', 'paper_networks']
 
-# %% ../../nbs/lib/method/01_networks.ipynb #1b515cc4
+# %% ../../nbs/lib/method/01_networks.ipynb #1f09c86b
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 
@@ -48,6 +48,10 @@ class Generator(nn.Module):
     def extra_inputs(self, x: Tensor, randoms: Sequence[np.random.Generator] | None = None) -> list[Tensor]:
         "Maps that `trace` takes besides `x`. In training each image has a source of random numbers."
         return []
+
+    def gain_and_shift(self, x: Tensor) -> Tensor | None:
+        "If the translation is `(1 + gain) * x + shift`: those two, as `(n, 6, h, w)`."
+        return None
 
     def initialise(self, random: torch.Generator) -> None:
         "Draw the first weights."
@@ -120,11 +124,14 @@ class ResnetGenerator(Generator, nn.Sequential):
             latest = features[name] = stage(latest)
         return self.finish(x, features.pop("head"))._replace(features=features)
 
+    def raw(self, x: Tensor) -> Tensor:
+        "The output of `head`. Unlike `trace`, this keeps no features."
+        for stage in self:
+            x = stage(x)
+        return x
+
     def forward(self, input: Tensor) -> Tensor:
-        raw = input
-        for stage in self:  # unlike `trace`, this keeps no features
-            raw = stage(raw)
-        return self.finish(input, raw).image.clamp(-1, 1)
+        return self.finish(input, self.raw(input)).image.clamp(-1, 1)
 
 # %% ../../nbs/lib/method/01_networks.ipynb #4ec60f0c
 class PatchDiscriminator(nn.Sequential):

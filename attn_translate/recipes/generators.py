@@ -4,7 +4,7 @@
 __all__ = ['blended', 'BlendingGenerator', 'drawing_generator', 'editing_generator', 'mask_loss', 'mask_term', 'excess_error',
            'slack_cycle_term']
 
-# %% ../../nbs/lib/recipes/01_generators.ipynb #2c26c5c4
+# %% ../../nbs/lib/recipes/01_generators.ipynb #de68e452
 import math
 
 import torch
@@ -33,6 +33,11 @@ class BlendingGenerator(ResnetGenerator):
         raw = raw[:, :, : x.shape[2], : x.shape[3]]
         image = (1 + raw[:, 3:6]) * x + raw[:, :3] if self.edit else raw[:, :3].tanh()
         return blended(x, image, raw[:, -1:].sigmoid()) if self.masked else Trace(image, {})
+
+    def gain_and_shift(self, x: Tensor) -> Tensor:
+        raw = widen(self.raw(x)[:, :, : x.shape[2], : x.shape[3]])
+        gain, shift = (raw[:, 3:6], raw[:, :3]) if self.edit else (-torch.ones_like(raw[:, :3]), raw[:, :3].tanh())
+        return torch.cat([gain, shift], 1) * (raw[:, -1:].sigmoid() if self.masked else 1)
 
     def initialise(self, random: torch.Generator) -> None:
         "A mask starts at one half and takes no random numbers, so all methods start from the same other weights."

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['dataset_of', 'evaluate', 'score']
 
-# %% ../../nbs/lib/scoring/08_evaluation.ipynb #e4168b70
+# %% ../../nbs/lib/scoring/08_evaluation.ipynb #75f1e346
 from contextlib import suppress
 from pathlib import Path
 from typing import Any

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['INCEPTION_URL', 'INCEPTION_SHA256', 'LOADERS', 'normalised', 'fold_norms', 'Extractor']
 
-# %% ../../nbs/lib/scoring/01_extractors.ipynb #de0c3a4d
+# %% ../../nbs/lib/scoring/01_extractors.ipynb #06417ff9
 import pickle
 from collections.abc import Callable
 from pathlib import Path

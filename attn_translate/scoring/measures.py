@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['MEASURES', 'Translated', 'Outlined', 'Detected', 'Measure', 'measured']
 
-# %% ../../nbs/lib/scoring/04_measures.ipynb #0b8c24c3
+# %% ../../nbs/lib/scoring/04_measures.ipynb #bfd3c9dd
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial

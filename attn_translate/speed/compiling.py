@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['worth_compiling', 'record', 'compile_pass', 'capture']
 
-# %% ../../nbs/lib/speed/04_compiling.ipynb #e390ede8
+# %% ../../nbs/lib/speed/04_compiling.ipynb #f9f436d7
 import logging
 import warnings
 from collections.abc import Callable

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Distributed', 'SharedPool', 'average_before_stepping', 'joining']
 
-# %% ../../nbs/lib/speed/05_distributed.ipynb #a3bd573c
+# %% ../../nbs/lib/speed/05_distributed.ipynb #1e84f130
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['peak_gigabytes', 'training_speed', 'translation_speed', 'scoring_speed']
 
-# %% ../../nbs/lib/study/11_benchmark.ipynb #1ed1caba
+# %% ../../nbs/lib/study/11_benchmark.ipynb #a567f961
 import os
 import subprocess
 import sys

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['split_options', 'study_extractor', 'Job', 'plan', 'slots', 'overview']
 
-# %% ../../nbs/lib/study/02_planning.ipynb #22435df7
+# %% ../../nbs/lib/study/02_planning.ipynb #090455ec
 import math
 from dataclasses import dataclass
 from pathlib import Path

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['settle', 'first_networks', 'check_objective', 'claim', 'begin', 'train']
 
-# %% ../../nbs/lib/training/03_train.ipynb #ad6fe883
+# %% ../../nbs/lib/training/03_train.ipynb #59af8a06
 import math
 from contextlib import ExitStack
 from typing import Any
