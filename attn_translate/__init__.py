@@ -9,7 +9,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from attn_translate.inference.models import load as load
+    from attn_translate.inference.loading import load as load
     from attn_translate.method.attend import attend as attend
     from attn_translate.method.losses import attention_loss as attention_loss
     from attn_translate.options import UserError as UserError
@@ -21,7 +21,7 @@ _HOMES = {
     "train": "training.train",
     "evaluate": "scoring.evaluation",
     "score": "scoring.evaluation",
-    "load": "inference.models",
+    "load": "inference.loading",
     "attend": "method.attend",
     "attention_loss": "method.losses",
     "UserError": "options",

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['parser', 'main']
 
-# %% ../nbs/lib/90_cli.ipynb #5751d8b8
+# %% ../nbs/lib/90_cli.ipynb #b5b23a57
 import argparse
 import gc
 import json
@@ -44,7 +44,7 @@ def _translate(model: str, source: str, target: str, **values: Any) -> None:
     machine = Machine.parse({name: values.pop(name, None) for name in Machine.model_fields})
     FileTranslation.parse(values)
     gc.disable()  # searching torch's modules for garbage, now and at exit, takes longer than one image
-    from attn_translate.inference.models import load
+    from attn_translate.inference.loading import load
     from attn_translate.inference.translation import translate_files
     from attn_translate.speed.hardware import running_on
 
@@ -58,8 +58,8 @@ def _translate(model: str, source: str, target: str, **values: Any) -> None:
 
 
 def _export(model: str, target: str, direction: str | None = None) -> None:
-    from attn_translate.inference.export import export
-    from attn_translate.inference.models import load
+    from attn_translate.inference.conversion import export
+    from attn_translate.inference.loading import load
 
     print(f"Wrote {export(load(model, 'cpu'), target, direction)}.", file=sys.stderr)
 

@@ -4,7 +4,7 @@
 __all__ = ['Scoring', 'FolderScoring', 'RunFolder', 'Evaluation', 'OneWay', 'Translation', 'FileTranslation', 'Timing',
            'Benchmark', 'default_extractor', 'Reporting', 'Study']
 
-# %% ../nbs/lib/03_jobs.ipynb #59ddf2a4
+# %% ../nbs/lib/03_jobs.ipynb #714dd1f4
 import math
 from contextlib import suppress
 from pathlib import Path
@@ -44,6 +44,7 @@ class Evaluation(Scoring):
 
     protocol: Protocol = Field("test", description="test: test images only; all: training images too")
     dataset: str | None = Field(None, description="where the run's dataset is now, if it has moved")
+    data_dir: str | None = Field(None, description="where named datasets are kept; by default data")
     results_dir: str | None = Field(None, description="also store the result there for a report, as in outputs/results")
     sheets: bool = Field(True, description="with results_dir, store the pictures that the report's figures need")
     classes: Several[str] | None = Field(

@@ -14,8 +14,8 @@ from torch.nn.functional import affine_grid, grid_sample
 
 from attn_translate import UserError, load, train
 from attn_translate.data.images import to_image
+from attn_translate.inference.conversion import export
 from attn_translate.inference.enlarging import apply_edit
-from attn_translate.inference.export import export
 from attn_translate.inference.models import Model
 from attn_translate.inference.tiling import translate_tiled
 from attn_translate.method.objective import GeneratorPass

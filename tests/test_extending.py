@@ -21,7 +21,7 @@ from torch import nn
 from attn_translate import UserError, attend, attention_loss, evaluate, load, train
 from attn_translate.data.datasets import shapes
 from attn_translate.data.images import to_bytes
-from attn_translate.inference.export import export
+from attn_translate.inference.conversion import export
 from attn_translate.inference.tiling import translate_tiled
 from attn_translate.method.networks import PatchDiscriminator, ResnetGenerator
 from attn_translate.recipes.catalogue import GENERATORS, TERMS, build_networks

@@ -14,7 +14,7 @@ from PIL import Image
 from support import COMMAND, ROOT, TINY, assert_identical, contents, flags, losses, signal_at, torchrun, weights
 
 from attn_translate import UserError, evaluate, load, train
-from attn_translate.inference.export import export
+from attn_translate.inference.conversion import export
 from attn_translate.speed.tuned_step import TunedTrainer
 from attn_translate.storage.runs import Run
 from attn_translate.training.checkpoints import Stopped

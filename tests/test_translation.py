@@ -18,8 +18,9 @@ from support import COMMAND, contents, noise
 from torch.nn import functional as fn
 
 from attn_translate import UserError, load
+from attn_translate.data.collection import Folder
 from attn_translate.data.images import read_image, to_image
-from attn_translate.inference.export import export
+from attn_translate.inference.conversion import export
 from attn_translate.inference.models import Model
 from attn_translate.inference.targets import output_names
 from attn_translate.inference.tiling import translate_tiled
@@ -156,6 +157,7 @@ def test_earlier_results_are_inputs_only_when_they_are_the_source(model, photos,
     for source, target in ("", "out"), ("", "out2"), ("out", "out/back"), ("out", "out/back2"), ("", "out3"):
         assert len(translate_files(model, photos / source, photos / target).written) == 2
     assert "earlier results: out/a.png" in capsys.readouterr().err
+    assert Folder(photos).names == ["a.png", "b.jpg", "zebra.png"] and len(Folder(photos / "out2")) == 2
 
 
 def test_nothing_is_left_out_silently(model, photos, tmp_path, capsys):

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['ahead', 'Collection', 'Folder', 'window_of', 'check', 'Drawn']
 
-# %% ../../nbs/lib/data/06_collection.ipynb #fc2a4145
+# %% ../../nbs/lib/data/06_collection.ipynb #353c9a14
 import os
 from abc import ABC, abstractmethod
 from collections import deque
@@ -19,7 +19,15 @@ from torch import Tensor
 
 from .deep import DeepImage, Extent, Window, shared_window
 from .formats import decoding, read_header, stored_pages
-from .images import find_files, read_image, read_pages, save_image, shorter_side_at, to_tensor
+from attn_translate.data.images import (
+    find_files,
+    read_image,
+    read_pages,
+    results_among,
+    save_image,
+    shorter_side_at,
+    to_tensor,
+)
 from .shapes import draw_scene
 from ..files import cache_dir, file_digest, fingerprint
 from ..options import UserError, listed, say
@@ -83,7 +91,9 @@ class Folder(Collection):
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.label = folder, folder.name
-        self.paths, self.other_files = find_files(folder)
+        images, self.other_files = find_files(folder)
+        self.results = set(results_among(images, folder))
+        self.paths = [path for path in images if path not in self.results]
         self.headers = [read_header(path) for path in self.paths]
         self.pages = [(file, page) for file, header in enumerate(self.headers) for page in range(header.pages)]
         self.names = [
@@ -152,6 +162,8 @@ def check(collections: Iterable[Collection], side: int) -> None:
     folders = [each for each in collections if isinstance(each, Folder)]
     if others := [path.relative_to(folder.folder.parent) for folder in folders for path in folder.other_files]:
         say(f"Left out, because they are not images of a kind that is read: {listed(others)}.")
+    if results := sorted(path.relative_to(folder.folder.parent) for folder in folders for path in folder.results):
+        say(f"Left out, because they are results of translating: {listed(results)}.")
     if broken := [fault for found in ahead(faults, (job for each in folders for job in jobs(each))) for fault in found]:
         raise UserError(f"Remove or replace the images that can't be read: {'; '.join(broken)}.")
 

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['check_weights', 'attend']
 
-# %% ../../nbs/lib/method/06_attend.ipynb #6b5af036
+# %% ../../nbs/lib/method/06_attend.ipynb #ed3905ec
 import math
 from collections.abc import Callable, Sequence
 from typing import Any

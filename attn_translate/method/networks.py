@@ -4,7 +4,7 @@
 __all__ = ['Trace', 'last_blocks', 'Generator', 'initialise_normally', 'InstanceNorm', 'Residual', 'ResnetGenerator',
            'PatchDiscriminator', 'Cycle', 'Networks', 'paper_networks']
 
-# %% ../../nbs/lib/method/01_networks.ipynb #1f09c86b
+# %% ../../nbs/lib/method/01_networks.ipynb #16e72660
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 

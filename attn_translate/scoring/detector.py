@@ -4,7 +4,7 @@
 __all__ = ['DETECTOR', 'DETECTOR_SIDE', 'THRESHOLD', 'KNOWN_CLASSES', 'SIZE', 'MOST_IMAGES', 'box_masks', 'pretrained_detector',
            'Detector', 'detector_score']
 
-# %% ../../nbs/lib/scoring/07_detector.ipynb #ce4495a3
+# %% ../../nbs/lib/scoring/07_detector.ipynb #6e2a65f6
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence

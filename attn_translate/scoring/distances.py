@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Features', 'drawn', 'real_features', 'fid', 'kid', 'distances']
 
-# %% ../../nbs/lib/scoring/02_distances.ipynb #b00b6789
+# %% ../../nbs/lib/scoring/02_distances.ipynb #bb5acf95
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass

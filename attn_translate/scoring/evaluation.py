@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['dataset_of', 'evaluate', 'score']
 
-# %% ../../nbs/lib/scoring/08_evaluation.ipynb #75f1e346
+# %% ../../nbs/lib/scoring/08_evaluation.ipynb #efb7a60a
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -15,7 +15,7 @@ from ..data.collection import Folder, check, window_of
 from ..data.datasets import Dataset, from_folder, open_dataset
 from ..files import PathLike, absolute, project_root
 from ..inference.inspection import write_sheet
-from ..inference.models import load
+from ..inference.loading import load
 from ..jobs import Evaluation, FolderScoring, default_extractor
 from ..options import UserError, say
 from ..resolving import with_config, without
@@ -39,12 +39,17 @@ from ..storage.runs import Run, check_same_run
 from ..storage.weights import read_networks
 
 # %% ../../nbs/lib/scoring/08_evaluation.ipynb #f5b0c4f8
-def _find_dataset(run: Run) -> Dataset:
+def _find_dataset(run: Run, data_dir: str | None) -> Dataset:
     stored, trained_on = run.settings.dataset, run.config["data"]["fingerprint"]
     if stored == "shapes":
         return open_dataset(stored)
     name, found = Path(stored).name, []
-    for place in run.path / stored, remembered_folder(trained_on), project_root() / "data" / name, Path(name):
+    for place in (
+        run.path / stored,
+        remembered_folder(trained_on),
+        Path(data_dir or project_root() / "data") / name,
+        Path(name),
+    ):
         if place and absolute(place).is_dir():
             with suppress(UserError):  # another folder of that name
                 found.append(from_folder(absolute(place)))
@@ -55,14 +60,14 @@ def _find_dataset(run: Run) -> Dataset:
     return found[0]  # which is then refused, with the difference
 
 
-def dataset_of(run: Run, moved_to: str | None = None) -> Dataset:
+def dataset_of(run: Run, moved_to: str | None = None, data_dir: str | None = None) -> Dataset:
     "The dataset that a finished run was trained on."
     run.check_whole()
     if not run.finished:
         raise UserError(
             f"{run.shown} is at step {run.step} of {run.settings.steps}; run its training again to finish it first."
         )
-    dataset = open_dataset(moved_to) if moved_to else _find_dataset(run)
+    dataset = open_dataset(moved_to, data_dir) if moved_to else _find_dataset(run, data_dir)
     check_same_run(run, run.settings, dataset)
     return dataset
 
@@ -85,7 +90,7 @@ def _detector(options: Evaluation, dataset: Dataset, device: torch.device) -> De
 def evaluate(run_dir: PathLike, **values: Any) -> list[dict[str, Any]]:
     "Score a run in both directions, add the scores to its `metrics.json`, and return them."
     options, run = Evaluation.parse(with_config(values, Evaluation)), Run(run_dir)
-    settings, dataset = run.settings, dataset_of(run, options.dataset)
+    settings, dataset = run.settings, dataset_of(run, options.dataset, options.data_dir)
     size, result = settings.image_size, identity(settings, dataset)
     shown = {way: dataset.shown(SOURCE[way]) for way in DIRECTIONS}
     name = options.extractor or (default_extractor(settings.preset) if dataset.folder else None)

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['INCEPTION_URL', 'INCEPTION_SHA256', 'LOADERS', 'normalised', 'fold_norms', 'Extractor']
 
-# %% ../../nbs/lib/scoring/01_extractors.ipynb #06417ff9
+# %% ../../nbs/lib/scoring/01_extractors.ipynb #ee8cc404
 import pickle
 from collections.abc import Callable
 from pathlib import Path

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['per_image', 'outline_score', 'drawn_test_images']
 
-# %% ../../nbs/lib/scoring/05_outlines.ipynb #040b711a
+# %% ../../nbs/lib/scoring/05_outlines.ipynb #4b3cc887
 from collections import defaultdict
 from typing import Any
 

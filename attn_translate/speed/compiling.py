@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['worth_compiling', 'record', 'compile_pass', 'capture']
 
-# %% ../../nbs/lib/speed/04_compiling.ipynb #f9f436d7
+# %% ../../nbs/lib/speed/04_compiling.ipynb #93ca6c0f
 import logging
 import warnings
 from collections.abc import Callable

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Distributed', 'SharedPool', 'average_before_stepping', 'joining']
 
-# %% ../../nbs/lib/speed/05_distributed.ipynb #1e84f130
+# %% ../../nbs/lib/speed/05_distributed.ipynb #978c487e
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -104,7 +104,7 @@ def average_before_stepping(optimiser: Optimizer, distributed: Distributed) -> N
 def joining(device: torch.device) -> Iterator[Distributed]:
     "This process's place among those that `torchrun` started, if it did."
     several = "RANK" in os.environ and int(os.environ.get("WORLD_SIZE", 1)) > 1
-    if not several and "TORCHELASTIC_RUN_ID" not in os.environ:
+    if not several and ("TORCHELASTIC_RUN_ID" not in os.environ or device.type == "mps"):
         yield Distributed()
         return
     dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['peak_gigabytes', 'training_speed', 'translation_speed', 'scoring_speed']
 
-# %% ../../nbs/lib/study/11_benchmark.ipynb #a567f961
+# %% ../../nbs/lib/study/11_benchmark.ipynb #44d64a0b
 import os
 import subprocess
 import sys
@@ -24,7 +24,7 @@ from ..config import ExtractorName, Settings
 from ..data.collection import Folder
 from ..data.images import read_image, to_bytes, to_image, to_tensor
 from ..data.shapes import draw_scene
-from ..inference.models import load
+from ..inference.loading import load
 from ..inference.translation import translate_files
 from ..jobs import Benchmark
 from ..recipes.catalogue import build_networks

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Comparison', 'between', 'comparison_table']
 
-# %% ../../nbs/lib/study/06_comparisons.ipynb #bbaae263
+# %% ../../nbs/lib/study/06_comparisons.ipynb #a32d722e
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['split_options', 'study_extractor', 'Job', 'plan', 'slots', 'overview']
 
-# %% ../../nbs/lib/study/02_planning.ipynb #090455ec
+# %% ../../nbs/lib/study/02_planning.ipynb #a2913b1d
 import math
 from dataclasses import dataclass
 from pathlib import Path

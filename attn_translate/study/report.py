@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['training_curves', 'seed_plot', 'Report', 'report_tables', 'report']
 
-# %% ../../nbs/lib/study/10_report.ipynb #19b32176
+# %% ../../nbs/lib/study/10_report.ipynb #5627042e
 import io
 from pathlib import Path
 from typing import Any, NamedTuple

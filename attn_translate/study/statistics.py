@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['DOMAINS', 'WITHOUT_FOREGROUND', 'Sample', 'Task', 'tasks', 'StoredResults']
 
-# %% ../../nbs/lib/study/01_statistics.ipynb #8dac8f12
+# %% ../../nbs/lib/study/01_statistics.ipynb #c547b668
 import math
 import statistics
 from collections.abc import Mapping

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Assignment', 'sweep', 'check_failures']
 
-# %% ../../nbs/lib/study/03_sweep.ipynb #2194fda2
+# %% ../../nbs/lib/study/03_sweep.ipynb #c2d51628
 import json
 import logging
 import os

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['settle', 'first_networks', 'check_objective', 'claim', 'begin', 'train']
 
-# %% ../../nbs/lib/training/03_train.ipynb #59af8a06
+# %% ../../nbs/lib/training/03_train.ipynb #dd2e6627
 import math
 from contextlib import ExitStack
 from typing import Any
@@ -15,7 +15,7 @@ from ..config import DIRECTIONS, Settings
 from ..data.collection import check
 from ..data.datasets import Dataset, open_dataset
 from ..files import absolute, write_json
-from ..inference.models import load
+from ..inference.loading import load
 from ..method.attend import check_weights
 from ..method.networks import Networks, last_blocks
 from ..method.objective import GeneratorPass
