@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['parser', 'main']
 
-# %% ../nbs/lib/90_cli.ipynb #b5b23a57
+# %% ../nbs/lib/90_cli.ipynb #67d6027b
 import argparse
 import gc
 import json

@@ -4,7 +4,7 @@
 __all__ = ['METHODS', 'PRESETS', 'Precision', 'ExtractorName', 'Protocol', 'Direction', 'DIRECTIONS', 'SOURCE', 'TARGET',
            'CIRCUMSTANCES', 'is_of_method', 'assignment', 'Machine', 'Settings', 'differences']
 
-# %% ../nbs/lib/02_config.ipynb #cbc88531
+# %% ../nbs/lib/02_config.ipynb #d0b0a6c3
 from typing import Any, Literal, Self
 
 from pydantic import Field, NonNegativeFloat, field_validator, model_validator

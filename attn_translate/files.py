@@ -4,7 +4,7 @@
 __all__ = ['PathLike', 'absolute', 'shown', 'project_root', 'cache_dir', 'writing_to', 'replacing', 'write_bytes', 'write_json',
            'read_json', 'fingerprint', 'file_digest']
 
-# %% ../nbs/lib/01_files.ipynb #90699547
+# %% ../nbs/lib/01_files.ipynb #9de71e03
 import hashlib
 import json
 import os

@@ -4,7 +4,7 @@
 __all__ = ['Scoring', 'FolderScoring', 'RunFolder', 'Evaluation', 'OneWay', 'Translation', 'FileTranslation', 'Timing',
            'Benchmark', 'default_extractor', 'Reporting', 'Study']
 
-# %% ../nbs/lib/03_jobs.ipynb #714dd1f4
+# %% ../nbs/lib/03_jobs.ipynb #6c0fcbec
 import math
 from contextlib import suppress
 from pathlib import Path

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Several', 'UserError', 'say', 'listed', 'suggest', 'Options', 'NotebookParameters']
 
-# %% ../nbs/lib/00_options.ipynb #e64c2901
+# %% ../nbs/lib/00_options.ipynb #e640c766
 import difflib
 import os
 import sys

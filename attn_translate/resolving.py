@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['LENGTHS', 'ConfigFile', 'read_config', 'with_config', 'without', 'only', 'checked_variant', 'spelled_out', 'resolve']
 
-# %% ../nbs/lib/04_resolving.ipynb #cca2c46b
+# %% ../nbs/lib/04_resolving.ipynb #bd4d9b45
 import re
 import tomllib
 from collections.abc import Container, Mapping

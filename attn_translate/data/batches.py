@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Stream', 'training_batches']
 
-# %% ../../nbs/lib/data/08_batches.ipynb #bb5aecaa
+# %% ../../nbs/lib/data/08_batches.ipynb #d902362e
 from collections.abc import Iterator
 from functools import lru_cache
 

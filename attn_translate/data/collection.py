@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['ahead', 'Collection', 'Folder', 'window_of', 'check', 'Drawn']
 
-# %% ../../nbs/lib/data/06_collection.ipynb #353c9a14
+# %% ../../nbs/lib/data/06_collection.ipynb #cf7e1192
 import os
 from abc import ABC, abstractmethod
 from collections import deque

@@ -4,7 +4,7 @@
 __all__ = ['SERVER', 'ARCHIVES', 'LARGER_DOMAIN', 'Dataset', 'shapes', 'find_splits', 'from_folder', 'download', 'locate',
            'open_dataset']
 
-# %% ../../nbs/lib/data/07_datasets.ipynb #60d4beb0
+# %% ../../nbs/lib/data/07_datasets.ipynb #980ccfe5
 import re
 import shutil
 import zipfile

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Window', 'Extent', 'fill_their_range', 'DeepImage', 'shared_window']
 
-# %% ../../nbs/lib/data/01_deep.ipynb #563b0477
+# %% ../../nbs/lib/data/01_deep.ipynb #b4056496
 import statistics
 from collections.abc import Mapping
 from dataclasses import dataclass, field

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['SUFFIXES', 'UNREADABLE', 'MAX_PIXELS', 'decoding', 'as_page', 'stored_pages', 'Header', 'read_header']
 
-# %% ../../nbs/lib/data/02_formats.ipynb #d3ae6ad9
+# %% ../../nbs/lib/data/02_formats.ipynb #fa437114
 import logging
 import warnings
 from collections.abc import Iterator

@@ -4,7 +4,7 @@
 __all__ = ['visible', 'find_files', 'as_rgb', 'read_pages', 'read_image', 'encode_image', 'saved_here', 'results_among',
            'save_image', 'shorter_side_at', 'to_tensor', 'to_bytes', 'to_image']
 
-# %% ../../nbs/lib/data/03_images.ipynb #aa9573e0
+# %% ../../nbs/lib/data/03_images.ipynb #60f4fb6d
 import io
 import os
 import unicodedata

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['overlay', 'grid']
 
-# %% ../../nbs/lib/data/04_pictures.ipynb #c79c7e9a
+# %% ../../nbs/lib/data/04_pictures.ipynb #ecb89a9a
 from collections.abc import Mapping
 
 import torch

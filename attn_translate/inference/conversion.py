@@ -4,7 +4,7 @@
 __all__ = ['GENERATOR_NAME', 'original_names', 'to_original', 'read_old', 'read_learned', 'generator_from_original',
            'discriminator_from_original', 'named_direction', 'as_onnx', 'as_pth', 'export']
 
-# %% ../../nbs/lib/inference/05_conversion.ipynb #2aa45e66
+# %% ../../nbs/lib/inference/05_conversion.ipynb #4a4725f5
 import io
 import logging
 import pickle

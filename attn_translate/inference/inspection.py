@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['PICTURED', 'COLUMNS', 'PICTURED_METHODS', 'TracedCycle', 'trace_cycle', 'sample_picture', 'write_sheet', 'read_sheet']
 
-# %% ../../nbs/lib/inference/01_inspection.ipynb #4dfab949
+# %% ../../nbs/lib/inference/01_inspection.ipynb #ee08027d
 from pathlib import Path
 from typing import Any, NamedTuple
 

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['ARCHITECTURE', 'load']
 
-# %% ../../nbs/lib/inference/06_loading.ipynb #2e8ce593
+# %% ../../nbs/lib/inference/06_loading.ipynb #11a03076
 from contextlib import suppress
 from pathlib import Path
 from typing import Any

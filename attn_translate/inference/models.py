@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['TILE_ABOVE', 'MAX_WORKING_PIXELS', 'Model']
 
-# %% ../../nbs/lib/inference/04_models.ipynb #bfc1c773
+# %% ../../nbs/lib/inference/04_models.ipynb #029e8b54
 from typing import Any, overload
 
 import numpy as np

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['RESULT_SUFFIXES', 'Plan', 'find_inputs', 'output_names', 'plan_files', 'check_free']
 
-# %% ../../nbs/lib/inference/08_targets.ipynb #598b5921
+# %% ../../nbs/lib/inference/08_targets.ipynb #3c7e7b5d
 from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path

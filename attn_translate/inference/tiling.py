@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['SharedNorm', 'translate_tiled']
 
-# %% ../../nbs/lib/inference/02_tiling.ipynb #11c7c97c
+# %% ../../nbs/lib/inference/02_tiling.ipynb #a2ab2337
 import math
 from collections.abc import Iterator, Sequence
 from itertools import product

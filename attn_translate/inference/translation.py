@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['recipe_of', 'Outcome', 'translate_files']
 
-# %% ../../nbs/lib/inference/09_translation.ipynb #89428f89
+# %% ../../nbs/lib/inference/09_translation.ipynb #886c874b
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple

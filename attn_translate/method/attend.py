@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['check_weights', 'attend']
 
-# %% ../../nbs/lib/method/06_attend.ipynb #ed3905ec
+# %% ../../nbs/lib/method/06_attend.ipynb #329bb1e7
 import math
 from collections.abc import Callable, Sequence
 from typing import Any

@@ -4,7 +4,7 @@
 __all__ = ['Trace', 'last_blocks', 'Generator', 'initialise_normally', 'InstanceNorm', 'Residual', 'ResnetGenerator',
            'PatchDiscriminator', 'Cycle', 'Networks', 'paper_networks']
 
-# %% ../../nbs/lib/method/01_networks.ipynb #16e72660
+# %% ../../nbs/lib/method/01_networks.ipynb #7613d5a9
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Self
 

@@ -4,7 +4,7 @@
 __all__ = ['Discriminator', 'TermsOf', 'GeneratorPass', 'unchanged', 'Batch', 'CyclePasses', 'adversarial_term', 'cycle_term',
            'attention_term', 'identity_term', 'Term', 'paper_terms', 'Objective', 'generator_objective']
 
-# %% ../../nbs/lib/method/04_objective.ipynb #44ab42f7
+# %% ../../nbs/lib/method/04_objective.ipynb #190dca88
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 

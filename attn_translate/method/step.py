@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['ImagePool', 'pool_random', 'learning_rate', 'Optimiser', 'training_step', 'by_direction']
 
-# %% ../../nbs/lib/method/05_step.ipynb #65028d37
+# %% ../../nbs/lib/method/05_step.ipynb #bc1c9e58
 import typing
 from collections.abc import Mapping, Sequence
 from typing import Any

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['GENERATORS', 'DISCRIMINATORS', 'TERMS', 'build_networks', 'load_pretrained', 'recipe_terms']
 
-# %% ../../nbs/lib/recipes/05_catalogue.ipynb #a8919286
+# %% ../../nbs/lib/recipes/05_catalogue.ipynb #54a2dfc7
 from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 

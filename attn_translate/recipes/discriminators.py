@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['FrozenConv', 'Backbone', 'pretrained_resnet', 'FeatureDiscriminator']
 
-# %% ../../nbs/lib/recipes/02_discriminators.ipynb #ca519888
+# %% ../../nbs/lib/recipes/02_discriminators.ipynb #df27715b
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import conv2d, interpolate, layer_norm, max_pool2d

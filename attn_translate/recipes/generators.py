@@ -4,7 +4,7 @@
 __all__ = ['blended', 'BlendingGenerator', 'drawing_generator', 'editing_generator', 'mask_loss', 'mask_term', 'excess_error',
            'slack_cycle_term']
 
-# %% ../../nbs/lib/recipes/01_generators.ipynb #a41f9423
+# %% ../../nbs/lib/recipes/01_generators.ipynb #a5a2e549
 import math
 
 import torch

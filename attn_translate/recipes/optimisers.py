@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['newton_schulz', 'suits_muon', 'Muon', 'Optimisers']
 
-# %% ../../nbs/lib/recipes/04_optimisers.ipynb #92322a78
+# %% ../../nbs/lib/recipes/04_optimisers.ipynb #849524ea
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping

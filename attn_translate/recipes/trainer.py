@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Trainer', 'weights_of']
 
-# %% ../../nbs/lib/recipes/06_trainer.ipynb #40aff561
+# %% ../../nbs/lib/recipes/06_trainer.ipynb #953f1f28
 from collections.abc import Container, Mapping
 from functools import partial
 

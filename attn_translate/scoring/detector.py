@@ -4,7 +4,7 @@
 __all__ = ['DETECTOR', 'DETECTOR_SIDE', 'THRESHOLD', 'KNOWN_CLASSES', 'SIZE', 'MOST_IMAGES', 'box_masks', 'pretrained_detector',
            'Detector', 'detector_score']
 
-# %% ../../nbs/lib/scoring/07_detector.ipynb #6e2a65f6
+# %% ../../nbs/lib/scoring/07_detector.ipynb #515c2035
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
@@ -24,6 +24,8 @@ from .distances import drawn
 from .extractors import normalised
 from .measures import Detected, measured
 from .shortcuts import as_saved
+from ..speed.hardware import choose_dtype, keep_freed_memory
+from ..speed.layers import memory_layout
 from ..storage.weights import weights_digest
 
 # %% ../../nbs/lib/scoring/07_detector.ipynb #b208857b
@@ -55,25 +57,28 @@ def pretrained_detector() -> Any:
 class Detector:
     "Finds the classes of domain A and B in square 8-bit images."
 
-    def __init__(self, classes: Sequence[str], device: torch.device) -> None:
+    def __init__(self, classes: Sequence[str], device: torch.device, precision: str = "auto") -> None:
         network, self.classes = pretrained_detector(), dict(zip("AB", classes, strict=True))
         self.labels = {name: number for name, number in network.config.label2id.items() if name != "N/A"}
         for name in classes:
             if name not in self.labels:
                 raise UserError(f"The detector knows no class {name!r}; {suggest(name, self.labels)}")
+        self.device, self.bf16 = device, choose_dtype(device, precision) == torch.bfloat16
         self.identity = {
             "extractor": DETECTOR.partition("/")[2],
             "weights": weights_digest(network),
-            "precision": "fp32",
+            "precision": "bf16" if self.bf16 else "fp32",
         }
-        self.network, self.device = network.eval().to(device), device
+        keep_freed_memory()
+        self.network = network.eval().to(device, memory_format=memory_layout(device))
 
     @torch.no_grad()
     def __call__(self, images: Tensor) -> dict[str, Tensor]:
         "For each domain, where its class is in each image, as `(n, 1, h, w)` booleans."
         x = interpolate(images.to(self.device).float(), DETECTOR_SIDE, mode="bilinear", antialias=True)
-        guesses = self.network(normalised(x, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)))
-        chances, boxes = guesses.logits.softmax(-1).cpu(), guesses.pred_boxes.cpu()
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
+            guesses = self.network(normalised(x, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)))
+        chances, boxes = guesses.logits.float().softmax(-1).cpu(), guesses.pred_boxes.float().cpu()
         return {
             domain: box_masks(boxes, chances[..., self.labels[name]] > THRESHOLD, images.shape[-1])
             for domain, name in self.classes.items()

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Features', 'drawn', 'real_features', 'fid', 'kid', 'distances']
 
-# %% ../../nbs/lib/scoring/02_distances.ipynb #bb5acf95
+# %% ../../nbs/lib/scoring/02_distances.ipynb #4ae681cc
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass

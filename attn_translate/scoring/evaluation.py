@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['dataset_of', 'evaluate', 'score']
 
-# %% ../../nbs/lib/scoring/08_evaluation.ipynb #efb7a60a
+# %% ../../nbs/lib/scoring/08_evaluation.ipynb #0e10ea9f
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -78,10 +78,10 @@ def _detector(options: Evaluation, dataset: Dataset, device: torch.device) -> De
     if options.classes:
         if not {"testA", "testB"} <= dataset.counts.keys():
             raise UserError(f"The detector is run on test images; add testA and testB to {dataset.name}.")
-        return Detector(options.classes, device)
+        return Detector(options.classes, device, options.precision)
     if dataset.name in KNOWN_CLASSES and {"testA", "testB"} <= dataset.counts.keys():
         try:
-            return Detector(KNOWN_CLASSES[dataset.name], device)
+            return Detector(KNOWN_CLASSES[dataset.name], device, options.precision)
         except UserError as error:
             say(f"The detector's measures are left out. {error}")
     return None

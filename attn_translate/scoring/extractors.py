@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['INCEPTION_URL', 'INCEPTION_SHA256', 'LOADERS', 'normalised', 'fold_norms', 'Extractor']
 
-# %% ../../nbs/lib/scoring/01_extractors.ipynb #ee8cc404
+# %% ../../nbs/lib/scoring/01_extractors.ipynb #17cb207b
 import pickle
 from collections.abc import Callable
 from pathlib import Path

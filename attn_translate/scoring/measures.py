@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['MEASURES', 'Translated', 'Outlined', 'Detected', 'Measure', 'measured']
 
-# %% ../../nbs/lib/scoring/04_measures.ipynb #e9f2bcf1
+# %% ../../nbs/lib/scoring/04_measures.ipynb #1288ea5d
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['per_image', 'outline_score', 'drawn_test_images']
 
-# %% ../../nbs/lib/scoring/05_outlines.ipynb #4b3cc887
+# %% ../../nbs/lib/scoring/05_outlines.ipynb #291d32af
 from collections import defaultdict
 from typing import Any
 

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['PROBE_IMAGES', 'scored_images', 'translations', 'feature_score', 'full_shapes_score']
 
-# %% ../../nbs/lib/scoring/06_scores.ipynb #3fb4ace6
+# %% ../../nbs/lib/scoring/06_scores.ipynb #c5a6bac4
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterator

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['LIMITS', 'Agreement', 'agreement', 'stepper', 'steps_to_time', 'step_seconds', 'compared', 'check_and_time']
 
-# %% ../../nbs/lib/speed/08_benchmark.ipynb #ac0c8a1c
+# %% ../../nbs/lib/speed/08_benchmark.ipynb #bfb3739a
 from collections.abc import Callable
 from itertools import count
 from typing import Any, NamedTuple, cast

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['worth_compiling', 'record', 'compile_pass', 'capture']
 
-# %% ../../nbs/lib/speed/04_compiling.ipynb #93ca6c0f
+# %% ../../nbs/lib/speed/04_compiling.ipynb #5271d73d
 import logging
 import warnings
 from collections.abc import Callable

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Distributed', 'SharedPool', 'average_before_stepping', 'joining']
 
-# %% ../../nbs/lib/speed/05_distributed.ipynb #978c487e
+# %% ../../nbs/lib/speed/05_distributed.ipynb #c94152cf
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager

@@ -4,7 +4,7 @@
 __all__ = ['has_kernels', 'usable_cards', 'choose_device', 'device_of_process', 'choose_dtype', 'tf32', 'upload',
            'keep_freed_memory', 'take_threads', 'running_on', 'describe_hardware']
 
-# %% ../../nbs/lib/speed/01_hardware.ipynb #f68fd054
+# %% ../../nbs/lib/speed/01_hardware.ipynb #38567b0b
 import ctypes
 import os
 import platform

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['whole_batch_norm', 'PerImageNorm', 'ChannelsLastPad', 'FoldedConv', 'MatrixConv', 'memory_layout', 'tuned_copy']
 
-# %% ../../nbs/lib/speed/03_layers.ipynb #c9ce5ed7
+# %% ../../nbs/lib/speed/03_layers.ipynb #798b1fe5
 import copy
 from itertools import pairwise
 from typing import Any, TypeVar, cast

@@ -4,7 +4,7 @@
 __all__ = ['CycleThreads', 'BothCycles', 'Gradients', 'generator_gradients', 'discriminator_gradients', 'TunedTrainer',
            'make_trainer']
 
-# %% ../../nbs/lib/speed/07_tuned_step.ipynb #e3008116
+# %% ../../nbs/lib/speed/07_tuned_step.ipynb #0775bc15
 import operator
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor

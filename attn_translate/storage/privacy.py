@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['shareable_path', 'remember_folder', 'remembered_folder', 'init_mark']
 
-# %% ../../nbs/lib/storage/01_privacy.ipynb #3a5f093e
+# %% ../../nbs/lib/storage/01_privacy.ipynb #dcf8c7a8
 import os
 from contextlib import suppress
 from pathlib import Path

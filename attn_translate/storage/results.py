@@ -4,7 +4,7 @@
 __all__ = ['Result', 'identity', 'result_path', 'sheet_path', 'check_comparable', 'read_results', 'check_same_training',
            'store_result']
 
-# %% ../../nbs/lib/storage/04_results.ipynb #0fd0c86f
+# %% ../../nbs/lib/storage/04_results.ipynb #f893a025
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any

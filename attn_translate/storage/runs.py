@@ -4,7 +4,7 @@
 __all__ = ['provenance', 'default_run_dir', 'merged_scores', 'images_scored', 'score_line', 'Run', 'data_record',
            'check_same_run']
 
-# %% ../../nbs/lib/storage/03_runs.ipynb #a454e316
+# %% ../../nbs/lib/storage/03_runs.ipynb #63b47fdc
 import json
 import platform
 import subprocess

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['FORMAT_VERSION', 'check_format', 'write_tensors', 'read_note', 'stored_settings', 'read_networks', 'weights_digest']
 
-# %% ../../nbs/lib/storage/02_weights.ipynb #98ae8b62
+# %% ../../nbs/lib/storage/02_weights.ipynb #962143da
 import hashlib
 import json
 from collections.abc import Mapping

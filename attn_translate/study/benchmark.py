@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['peak_gigabytes', 'training_speed', 'translation_speed', 'scoring_speed']
 
-# %% ../../nbs/lib/study/11_benchmark.ipynb #44d64a0b
+# %% ../../nbs/lib/study/11_benchmark.ipynb #a281476a
 import os
 import subprocess
 import sys

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Comparison', 'between', 'comparison_table']
 
-# %% ../../nbs/lib/study/06_comparisons.ipynb #a32d722e
+# %% ../../nbs/lib/study/06_comparisons.ipynb #8a3654f9
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 

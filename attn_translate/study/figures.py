@@ -4,7 +4,7 @@
 __all__ = ['Rows', 'Pictures', 'pictures', 'show', 'captioned', 'panels', 'shortcuts_figure', 'comparison_figure',
            'failures_figure', 'layers_figure', 'system_figure']
 
-# %% ../../nbs/lib/study/09_figures.ipynb #0e4bda04
+# %% ../../nbs/lib/study/09_figures.ipynb #48876fa7
 import textwrap
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

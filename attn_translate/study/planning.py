@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['split_options', 'study_extractor', 'Job', 'plan', 'slots', 'overview']
 
-# %% ../../nbs/lib/study/02_planning.ipynb #a2913b1d
+# %% ../../nbs/lib/study/02_planning.ipynb #58a9149b
 import math
 from dataclasses import dataclass
 from pathlib import Path

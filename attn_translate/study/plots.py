@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['PANELS', 'house_style', 'rendered', 'as_image', 'save_figure', 'long_log', 'logged_terms', 'draw_term', 'loss_curves']
 
-# %% ../../nbs/lib/study/08_plots.ipynb #f92a245e
+# %% ../../nbs/lib/study/08_plots.ipynb #438d8dfc
 import io
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager

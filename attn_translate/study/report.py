@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['training_curves', 'seed_plot', 'Report', 'report_tables', 'report']
 
-# %% ../../nbs/lib/study/10_report.ipynb #5627042e
+# %% ../../nbs/lib/study/10_report.ipynb #82b5b613
 import io
 from pathlib import Path
 from typing import Any, NamedTuple

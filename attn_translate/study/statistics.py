@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['DOMAINS', 'WITHOUT_FOREGROUND', 'Sample', 'Task', 'tasks', 'StoredResults']
 
-# %% ../../nbs/lib/study/01_statistics.ipynb #c547b668
+# %% ../../nbs/lib/study/01_statistics.ipynb #7b498d62
 import math
 import statistics
 from collections.abc import Mapping

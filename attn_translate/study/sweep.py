@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['Assignment', 'sweep', 'check_failures']
 
-# %% ../../nbs/lib/study/03_sweep.ipynb #c2d51628
+# %% ../../nbs/lib/study/03_sweep.ipynb #bfb26493
 import json
 import logging
 import os

@@ -4,7 +4,7 @@
 __all__ = ['PAPER', 'ABLATIONS', 'printed', 'numbers', 'filled', 'rounded', 'with_interval', 'scores_table', 'how_scored',
            'table', 'all_tables']
 
-# %% ../../nbs/lib/study/05_tables.ipynb #c6a55751
+# %% ../../nbs/lib/study/05_tables.ipynb #cb54dbb8
 import math
 from collections import defaultdict
 from collections.abc import Callable

@@ -4,7 +4,7 @@
 __all__ = ['RARE', 'CLAIMS', 'verdict', 'failures', 'amplified', 'claims', 'verdicts', 'grounds', 'mean_gap', 'spread_table',
            'spill_on', 'mask_table']
 
-# %% ../../nbs/lib/study/07_verdicts.ipynb #b1ece75b
+# %% ../../nbs/lib/study/07_verdicts.ipynb #d0f5e38e
 import math
 import statistics
 from collections.abc import Container

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['TrainingState', 'save_state', 'Checkpoint', 'read_state', 'restore_state', 'Stopped', 'stop_requests']
 
-# %% ../../nbs/lib/training/01_checkpoints.ipynb #62167b74
+# %% ../../nbs/lib/training/01_checkpoints.ipynb #79dc452f
 import json
 import os
 import signal

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['SAVE_AFTER_SECONDS', 'check_finite', 'save', 'progress_line', 'Progress', 'RunWriter', 'fit']
 
-# %% ../../nbs/lib/training/02_loop.ipynb #20155893
+# %% ../../nbs/lib/training/02_loop.ipynb #e58c4953
 import sys
 import time
 from functools import partial

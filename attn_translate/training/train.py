@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['settle', 'first_networks', 'check_objective', 'claim', 'begin', 'train']
 
-# %% ../../nbs/lib/training/03_train.ipynb #dd2e6627
+# %% ../../nbs/lib/training/03_train.ipynb #03e3d67f
 import math
 from contextlib import ExitStack
 from typing import Any
