@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import nbformat
 import papermill
 import pytest
 import torch
@@ -27,6 +28,9 @@ def test_a_sweep_end_to_end(tmp_path):
         papermill.execute_notebook(ROOT / "nbs/reproduce.ipynb", tmp_path / "out.ipynb", parameters)
 
     assert {path.name for path in blocked.with_name("seed3").glob("*.ipynb")} == {"train.ipynb", "evaluate.ipynb"}
+    for path, content in contents(blocked.with_name("seed3")).items():
+        assert bytes(tmp_path) not in content and bytes(ROOT) not in content, path
+    nbformat.read(blocked.with_name("seed3") / "train.ipynb", 4)
     stored = (outputs / "results/shapes/demo/cyclegan/seed3.json").read_text()
     assert json.loads(stored)["settings"]["seed"] == 3 and str(tmp_path) not in stored
     made = contents(outputs / "tables") | contents(outputs / "figures")

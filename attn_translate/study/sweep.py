@@ -3,10 +3,11 @@
 # %% auto #0
 __all__ = ['Assignment', 'sweep', 'check_failures']
 
-# %% ../../nbs/lib/study/03_sweep.ipynb #bfb26493
+# %% ../../nbs/lib/study/03_sweep.ipynb #83b699aa
 import json
 import logging
 import os
+import re
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import suppress
@@ -24,11 +25,15 @@ from ..storage.runs import Run
 from .planning import Job, study_extractor
 
 # %% ../../nbs/lib/study/03_sweep.ipynb #571e22c3
-def _without_home(notebook: Path) -> None:
+def _without_paths(notebook: Path, parameters: dict[str, Any]) -> None:
+    "Take each absolute path that an executed notebook is known to hold out of it."
+    paths = [Path(value) for value in parameters.values() if isinstance(value, str) and os.path.isabs(value)]
     with suppress(OSError, UserError):
-        home = json.dumps(os.path.join(Path.home(), ""), ensure_ascii=False)[1:-1]  # as it is spelled in the file
-        if len(Path.home().parts) > 1:
-            write_bytes(notebook, notebook.read_bytes().replace(home.encode(), b"~/"))
+        text = notebook.read_bytes().decode()
+        for path in sorted([*paths, project_root(), Path.home()], key=lambda path: -len(str(path))):
+            spelled = json.dumps(str(path), ensure_ascii=False)[1:-1]
+            text = re.sub(rf"(?<![\w+/]){re.escape(spelled)}", "...", text) if path.name else text  # not in a picture
+        write_bytes(notebook, text.encode())
 
 
 @dataclass
@@ -62,7 +67,7 @@ class Assignment:
             except (OSError, RuntimeError, UserError) as error:  # a kernel that was killed, or a full disk
                 return f"{error} (in {notebook})"
             finally:
-                _without_home(run.path / notebook)
+                _without_paths(run.path / notebook, given)
         return None
 
     def checkpoint(self) -> Any:
