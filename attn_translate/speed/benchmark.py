@@ -61,7 +61,7 @@ def _losses_and_gradients(
         torch.cat([cast(Tensor, p.grad).flatten() for name, p in network.named_parameters() if name.endswith("weight")])
         for network in trainer.networks.children()
     ]
-    return [losses[name] for name in sorted(losses)], gradients
+    return [losses[name].clone() for name in sorted(losses)], gradients  # a CUDA graph reuses its outputs
 
 
 def _largest_gap(tuned: list[Tensor], plain: list[Tensor]) -> float:
