@@ -2,7 +2,9 @@
 
 import os
 import shutil
+import statistics
 import subprocess
+from collections import defaultdict
 from functools import cache, partial
 from importlib import import_module
 
@@ -38,24 +40,42 @@ def warmed(blocks, mask, preset):
     return trainer.networks.state_dict()
 
 
-def one_step(batch=60, **values):
+def steps(batches, **values):
+    "The losses and gradients of each batch, all from the same weights."
     settings = resolve(**SIZES | values)
-    networks = build_networks(settings)
-    networks.load_state_dict(warmed(settings.blocks, settings.mask, settings.preset))
-    trainer = make_trainer(networks.to(settings.device), settings)
+    trainer = make_trainer(build_networks(settings).to(settings.device), settings)
     assert trainer.compiled == (settings.compile == "on")
-    with tf32(allowed=False):
-        losses = trainer.step(*next(training_batches(shapes(), settings, range(batch, batch + 1), trainer.device)), 0)
-    gradients = {name: p.grad.cpu() for name, p in networks.named_parameters() if name.endswith("weight")}
-    return {name: loss.item() for name, loss in losses.items()}, gradients
+    for x, y in training_batches(shapes(), settings, batches, trainer.device):
+        trainer.load_weights(warmed(settings.blocks, settings.mask, settings.preset))
+        with tf32(allowed=False):
+            losses = trainer.step(x, y, 0)
+        weights = {name: p for name, p in trainer.networks.named_parameters() if name.endswith("weight")}
+        yield (
+            {name: loss.item() for name, loss in losses.items()},
+            {name: p.grad.cpu().clone() for name, p in weights.items()},
+        )
 
 
-def assert_agree(tuned, plain, bf16=False):
-    for name, loss in plain[0].items():
-        share = (0.25 if name.startswith("attention") else 0.03) if bf16 else 1e-3
-        assert tuned[0][name] == pytest.approx(loss, rel=share), name
+def one_step(batch=60, **values):
+    return next(steps(range(batch, batch + 1), **values))
+
+
+def assert_agree(tuned, plain):
+    assert tuned[0] == pytest.approx(plain[0], rel=1e-3)
     for name, gradient in plain[1].items():
-        assert (tuned[1][name] - gradient).norm() < (0.4 if bf16 else 0.01) * gradient.norm(), name
+        assert (tuned[1][name] - gradient).norm() < 0.01 * gradient.norm(), name
+
+
+def assert_close_in_bf16(shared, **tuned_only):
+    "Rounding can move a map's peak in one batch, and so its gradient. The median of seven batches is held."
+    gaps, batches = defaultdict(list), range(60, 67)
+    for tuned, plain in zip(steps(batches, **shared, **tuned_only), steps(batches, **shared, tuned=False), strict=True):
+        for name, value in (plain[0] | plain[1]).items():
+            found, value = (torch.as_tensor(each) for each in ((tuned[0] | tuned[1])[name], value))
+            gaps[name].append(((found - value).norm() / value.norm()).item())
+    for name, each in gaps.items():
+        limit = 0.4 if name.endswith("weight") else 0.15 if name.startswith("attention") else 0.03
+        assert statistics.median(each) < limit, name
 
 
 @pytest.mark.parametrize(
@@ -76,7 +96,7 @@ def test_the_tuned_small_recipe_is_the_plain_one(random_resnet):
 
 
 def test_bf16_is_close_to_the_plain_step():
-    assert_agree(one_step(batch_size=8, precision="bf16"), one_step(batch_size=8, tuned=False), bf16=True)
+    assert_close_in_bf16({"batch_size": 8}, precision="bf16")
 
 
 def test_tuned_updates_are_plain_adam(dataset, tmp_path):
@@ -111,8 +131,7 @@ def test_the_recorded_graph_serves_the_other_cycle(values, random_resnet):
 
 @pytest.mark.skipif(not (shutil.which("g++") or shutil.which("clang++")), reason="needs a C++ compiler")
 def test_compiled_is_close_to_the_plain_step():
-    small = {"blocks": 1, "attention_weight": 0.1}  # on one image, rounding can move a map's peak and so its gradient
-    assert_agree(one_step(**small, compile="on", precision="bf16"), one_step(**small, tuned=False), bf16=True)
+    assert_close_in_bf16({"blocks": 1, "attention_weight": 0.1}, compile="on", precision="bf16")
 
 
 def test_a_missing_compiler_does_not_stop_a_run(dataset, tmp_path):
@@ -149,7 +168,7 @@ def test_the_step_never_touches_the_host(values, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize("values", [{}, {"cuda_graphs": True}, {"compile": "on", "cuda_graphs": True}], ids=str)
 def test_the_gpu_step_is_close_to_the_plain_one(values):
-    assert_agree(one_step(batch_size=8, device="cuda", **values), one_step(batch_size=8, tuned=False), bf16=True)
+    assert_close_in_bf16({"batch_size": 8}, device="cuda", **values)
 
 
 @pytest.mark.gpu
