@@ -76,9 +76,12 @@ def compile_pass(
     if images[0].is_contiguous():
         options["layout_optimization"] = False  # the layout was chosen already
     try:
-        compiled = standalone_compile(
-            graph, list(inputs), dynamic_shapes="from_example_inputs", options={"config_patches": options}
-        )
+        # The cache's key leaves out the vector instructions, and code made for other ones computes nonsense.
+        tag = f"{torch.compiler.config.cache_key_tag} {torch.backends.cpu.get_cpu_capability()}"
+        with torch.compiler.config.patch(cache_key_tag=tag):  # type: ignore[attr-defined]
+            compiled = standalone_compile(
+                graph, list(inputs), dynamic_shapes="from_example_inputs", options={"config_patches": options}
+            )
     except (RuntimeError, OSError) as error:
         warnings.warn(
             f"Training goes on uncompiled, because compiling failed: {str(error).splitlines()[0]}", stacklevel=2
