@@ -2,9 +2,11 @@
 
 import errno
 import json
+import os
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -234,3 +236,12 @@ def test_two_processes_match_one_at_twice_the_batch(recipe, tmp_path, monkeypatc
             {k: v for k, v in weights(run).items() if tuned or k.endswith("weight")} for run in (tmp_path / name, alone)
         )
         torch.testing.assert_close(found, expected, rtol=0, atol=5e-6)  # the plain path moves cancelled biases by noise
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads the threads' names from /proc")
+def test_no_thread_of_the_process_group_outlives_training(recipe, tmp_path):
+    code = "import glob, sys; from attn_translate.cli import main; assert main(sys.argv[1:]) == 0; "
+    code += "print(*(open(name).read() for name in glob.glob('/proc/self/task/*/comm')))"
+    alone = {"TORCHELASTIC_RUN_ID": "1", "RANK": "0", "WORLD_SIZE": "1", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "0"}
+    command = [sys.executable, "-c", code, "train", *flags(**recipe, run_dir=tmp_path / "run")]
+    assert "gloo" not in subprocess.check_output(command, env=os.environ | alone, text=True)

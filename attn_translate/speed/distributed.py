@@ -8,6 +8,7 @@ import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -107,6 +108,8 @@ def joining(device: torch.device) -> Iterator[Distributed]:
     if not several and ("TORCHELASTIC_RUN_ID" not in os.environ or device.type == "mps"):
         yield Distributed()
         return
+    # torch imports this later by itself. It would then hold on to the group, whose threads can abort Python's exit.
+    import_module("torch.distributed.nn")
     dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
     try:
         yield Distributed(dist.get_rank(), dist.get_world_size(), joined=True)
