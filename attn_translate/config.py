@@ -219,6 +219,11 @@ class Settings(Machine):
         return self.model_dump(exclude=CIRCUMSTANCES)
 
     @property
+    def portable_recipe(self) -> dict[str, Any]:
+        "The recipe as a file of tensors notes it, without the path of `init`."
+        return self.recipe | {"init": None}
+
+    @property
     def departures(self) -> dict[str, Any]:
         "The settings in force that are not those of the preset and the method."
         usual = {name: field.default for name, field in Settings.model_fields.items()}

@@ -76,21 +76,18 @@ def checked_variant(name: str, table: Any) -> dict[str, Any]:
     "The settings that define a variant, converted to their types."
     if name.lower() in METHODS or not re.fullmatch(r"[A-Za-z0-9]([\w.-]{0,62}[A-Za-z0-9])?", name):
         raise UserError(f"A variant can't be called {name!r}; choose a new name of letters, digits, dots and hyphens.")
-    if not isinstance(table, dict) or any(
-        isinstance(v, dict) for k, v in _underscored(table).items() if k != "extra_terms"
-    ):
+    own = _underscored(table) if isinstance(table, dict) else None
+    if own is None or any(isinstance(value, dict) for value in without(own, {"extra_terms"}).values()):
         raise UserError(
             f'The variant {name} is no table of settings; begin it with [methods."NAME"], quoted like that.'
         )
-    own = _underscored(table)
     if fixed := sorted(own.keys() & {"preset", "seed", "image_size", "init", "variant", *CIRCUMSTANCES}):
         raise UserError(f"The variant {name} sets {listed(fixed)}, which all methods share; set that outside it.")
     if (base := str(own.pop("method", "attention"))) not in METHODS:
         raise UserError(f"The variant {name} can't start from {base!r}; {suggest(base, METHODS)}")
     row = METHODS[base] | own
-    return Settings.parse({"blocks": 64, "image_size": 1024, "zoom": 1} | row).model_dump(
-        include=set(row)
-    )  # any size fits
+    roomy = {"blocks": 64, "image_size": 1024, "zoom": 1}  # sizes that any variant fits
+    return Settings.parse(roomy | row).model_dump(include=set(row))
 
 # %% ../nbs/lib/04_resolving.ipynb #90ae9bad
 def spelled_out(values: Mapping[str, Any]) -> dict[str, Any]:

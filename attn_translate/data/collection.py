@@ -86,6 +86,10 @@ class Collection(ABC):
         return ahead(lambda start: self.squares(chosen[start : start + count], size), range(0, len(chosen), count))
 
 # %% ../../nbs/lib/data/06_collection.ipynb #ab0bc9bb
+def _page_name(file: str, page: int) -> str:
+    return f"{file}#{page + 1}" if page else file
+
+
 class Folder(Collection):
     "The pages of the image files under a folder."
 
@@ -96,9 +100,7 @@ class Folder(Collection):
         self.paths = [path for path in images if path not in self.results]
         self.headers = [read_header(path) for path in self.paths]
         self.pages = [(file, page) for file, header in enumerate(self.headers) for page in range(header.pages)]
-        self.names = [
-            self.paths[file].relative_to(folder).as_posix() + f"#{page + 1}" * (page > 0) for file, page in self.pages
-        ]
+        self.names = [_page_name(self.paths[file].relative_to(folder).as_posix(), page) for file, page in self.pages]
 
     @cached_property
     def digests(self) -> list[str]:
@@ -132,9 +134,7 @@ def window_of(folders: Iterable[Folder]) -> Window | None:
     def extents(path: Path) -> dict[str, Extent]:
         with suppress(UserError), decoding(path):  # `check` names the broken files
             pages = enumerate(stored_pages(path))
-            return {
-                f"{path}" + f"#{i + 1}" * (i > 0): page.extent() for i, page in pages if isinstance(page, DeepImage)
-            }
+            return {_page_name(str(path), i): page.extent() for i, page in pages if isinstance(page, DeepImage)}
         return {}
 
     deep = (

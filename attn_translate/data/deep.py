@@ -70,10 +70,8 @@ class DeepImage:
         low, high = window if isinstance(window, tuple) else (0, self.white or 1)
         if extent.low < extent.high and (extent.high <= low or extent.low >= high):
             raise UserError(f"{values}, all outside the window from {low:g} to {high:g}; {fix}")
-        grey_levels = ((self.values.astype(np.float32) - low) * (255 / (high - low))).round().clip(0, 255)
-        image = Image.fromarray(
-            grey_levels.astype(np.uint8).squeeze(2) if self.values.shape[2] == 1 else grey_levels.astype(np.uint8)
-        )
+        pixels = ((self.values.astype(np.float32) - low) * (255 / (high - low))).round().clip(0, 255).astype(np.uint8)
+        image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
         if self.alpha:
             image.putalpha(self.alpha)
         image.info = self.info

@@ -26,16 +26,8 @@ from ..storage.weights import weights_digest
 def recipe_of(model: Model, options: FileTranslation) -> str:
     "A fingerprint of all that decides a result, but for its input."
     generator = model.generators[model.direction(options.direction)]
-    return fingerprint(
-        [
-            weights_digest(generator),
-            model.image_size,
-            model.window(options),
-            options.scale,
-            options.precision,
-            options.detail,
-        ]
-    )
+    chosen = options.model_dump(include=set(Translation.model_fields) - {"direction"})  # the weights tell that
+    return fingerprint([weights_digest(generator), model.image_size, chosen | {"window": model.window(options)}])
 
 # %% ../../nbs/lib/inference/09_translation.ipynb #200eb32c
 class Outcome(NamedTuple):

@@ -179,8 +179,9 @@ def make_trainer(networks: Networks, settings: Settings, distributed: Distribute
         trainer: Trainer = TunedTrainer(networks, settings, distributed)
     else:
         trainer = Trainer(networks, settings, distributed.share(settings.batch_size))
+        if distributed.joined:  # the tuned step averages its gradients itself
+            for optimiser in (each for group in trainer.optimisers for each in group.both):
+                average_before_stepping(optimiser, distributed)
     if distributed.joined:
         trainer.pools = {way: SharedPool(pool.images, distributed) for way, pool in trainer.pools.items()}
-        for optimiser in (each for group in trainer.optimisers for each in group.both if not settings.tuned):
-            average_before_stepping(optimiser, distributed)
     return trainer

@@ -132,7 +132,7 @@ class Run:
         "Refuse a folder whose saved state is missing, or belongs to another run."
         for path, key in (self.weights_file, "settings"), (self.resume_file, "recipe"):
             if path.exists() and (recipe := read_note(path).get(key)):
-                own, found = (each.recipe | {"init": None} for each in (self.settings, stored_settings(recipe)))
+                own, found = (each.portable_recipe for each in (self.settings, stored_settings(recipe)))
                 if changed := differences(own, found):
                     raise UserError(f"{path} is from another run than its folder ({changed}); put the right one back.")
         if not (self.weights_file.exists() or self.resume_file.exists()) and (self.log or self.scores):

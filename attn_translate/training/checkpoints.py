@@ -54,7 +54,7 @@ def save_state(run: Run, trainer: Trainer, state: TrainingState) -> None:
     tensors |= {f"pool/{name}": pool.images for name, pool in trainer.pools.items()}
     tensors |= {f"sum/{name}": total for name, total in state.sums.items()}
     note = {"step": state.step, "seconds": state.seconds, "logged": state.logged}
-    write_tensors(run.resume_file, tensors, note | {"recipe": trainer.settings.recipe | {"init": None}})
+    write_tensors(run.resume_file, tensors, note | {"recipe": trainer.settings.portable_recipe})
 
 
 class Checkpoint(NamedTuple):

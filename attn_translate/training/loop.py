@@ -52,7 +52,7 @@ def save(run: Run, trainer: Trainer, state: TrainingState, dataset: Dataset, sam
         save_image(
             sample_picture(networks, dataset, settings.image_size), run.path / "samples" / f"step{state.step:07}.jpg"
         )
-    note = {"step": state.step, "settings": settings.recipe | {"init": None}, "windows": dataset.windows}
+    note = {"step": state.step, "settings": settings.portable_recipe, "windows": dataset.windows}
     write_tensors(run.weights_file, networks.state_dict(), note)
     if last:
         run.resume_file.unlink(missing_ok=True)
