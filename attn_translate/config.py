@@ -39,6 +39,27 @@ PRESETS: dict[str, dict[str, Any]] = {
         "log_every": 20,
         "checkpoint_every": 250,
     },
+    "guided": {
+        "steps": 2700,
+        "crop_size": 128,
+        "zoom": 1.0,
+        "augment": "shift",
+        "batch_size": 4,
+        "generator": "guided",
+        "width": 24,
+        "blocks": 5,
+        "discriminator": "guided",
+        "disc_width": 16,
+        "lr": 1.6e-3,
+        "muon_lr": 4e-3,
+        "disc_lr_ratio": 0.5,
+        "pool_size": 0,
+        "cycle_slack": 0.08,
+        "identity_weight": 0.0,
+        "background_weight": 3.0,
+        "log_every": 50,
+        "checkpoint_every": 500,
+    },
     "small": {
         "steps": 3000,
         "image_size": 64,
@@ -105,7 +126,7 @@ class Settings(Machine):
     dataset: str = Field(
         "shapes", min_length=1, description="shapes, a folder, horse2zebra, apple2orange, maps or monet2photo"
     )
-    preset: str = Field("paper", description="demo (the default for shapes), small (for other data) or paper")
+    preset: str = Field("paper", description="demo (the default for shapes), guided (for other data), small or paper")
     method: str = Field("attention", description=", ".join([*METHODS, "or a variant from --config"]))
     variant: dict[str, Any] | None = Field(None, description="the settings that define a method of your own")
     seed: int = Field(0, ge=0, lt=2**32, description="decides the first weights and the order of the images")
@@ -115,17 +136,22 @@ class Settings(Machine):
     data_dir: str | None = Field(None, min_length=1, description="where named datasets are kept; by default data")
     init: str | None = Field(None, min_length=1, description="a model whose weights the run starts from")
 
-    image_size: int = Field(256, ge=8, le=4096, multiple_of=4, description="side of a training crop in pixels")
+    image_size: int = Field(256, ge=8, le=4096, multiple_of=4, description="side in pixels at which images are seen")
+    crop_size: int | None = Field(
+        None, ge=8, le=4096, multiple_of=4, description="side of a training crop, if that is less than image_size"
+    )
     zoom: float = Field(
         286 / 256, ge=1, le=16, description="an image's shorter side is resized to zoom times image_size"
     )
     flip: bool = Field(True, description="mirror half of the crops")
-    augment: bool = Field(False, description="the discriminators see each image at a random zoom and colour")
+    augment: bool | Literal["shift"] = Field(
+        False, description="the discriminators see each image at a random zoom and colour; shift is gentler"
+    )
     batch_size: int = Field(1, ge=1, le=1024, description="images of each domain in a step, for each process")
 
-    generator: str = Field("draw", description="draw a new image, or edit the input's pixels")
+    generator: str = Field("draw", description="draw a new image, edit the input's pixels, or guided to edit by DINOv2")
     discriminator: str = Field(
-        "patch", description="patch for the PatchGAN, or features for heads on a frozen ResNet-18"
+        "patch", description="patch for the PatchGAN, features for heads on a frozen ResNet-18, or guided"
     )
     width: int = Field(64, ge=1, le=512, description="channels of a generator's first layer")
     blocks: int = Field(9, ge=1, le=64, description="residual blocks of a generator")
@@ -136,6 +162,7 @@ class Settings(Machine):
     muon_lr: float = Field(
         0.0, ge=0, description="Muon's learning rate for the inner convolutions; 0 leaves them to Adam"
     )
+    disc_lr_ratio: float = Field(1.0, gt=0, description="the discriminators' learning rates, as a share of those two")
     beta1: float = Field(0.5, ge=0, lt=1, description="Adam's first momentum, and Muon's")
     decay: float = Field(0.5, ge=0, le=1, description="the last share of the run, over which the rate falls to zero")
     pool_size: int = Field(50, ge=0, le=10_000, description="earlier fakes kept for the discriminators")
@@ -145,6 +172,10 @@ class Settings(Machine):
     )
     identity_weight: float = Field(5.0, ge=0, description="weight of the identity loss")
 
+    background: Literal["auto", "keep", "change"] = Field(
+        "auto", description="whether a guided generator may change the background: auto, keep or change"
+    )
+    background_weight: float = Field(0.0, ge=0, description="weight of the change to a background that is kept")
     attention_weight: float = Field(1.0, ge=0, description="weight of the attention consistency loss")
     attention_distance: Literal["rescaled", "literal"] = Field(
         "rescaled", description="rescaled, or literal for Eq. 3 as printed"
@@ -191,6 +222,13 @@ class Settings(Machine):
             raise UserError(
                 f"disc_layers={self.disc_layers} needs image_size={least} or more; raise that, or use fewer layers."
             )
+        if self.crop_side - 8 * (self.augment == "shift") < least:
+            raise UserError(f"Crops of {self.crop_side} px are too small for the discriminators; raise their size.")
+        if self.generator != "guided" and (self.discriminator == "guided" or self.background_weight):
+            raise UserError(
+                f"discriminator=guided and background_weight need generator=guided, not {self.generator}; "
+                "start from preset=small or preset=paper."
+            )
         if self.load_size > 8192:
             raise UserError(f"Images would be resized to {self.load_size} px, over the limit of 8192; lower zoom.")
         if self.attention_blocks > self.blocks:
@@ -207,6 +245,11 @@ class Settings(Machine):
         "The settings as they hold for one of the two cycles."
         without = direction == "BtoA" and self.attention_cycles == "first"
         return self.model_copy(update={"attention_weight": 0.0}) if without else self
+
+    @property
+    def crop_side(self) -> int:
+        "The side of the images in a step."
+        return min(self.crop_size or self.image_size, self.image_size)
 
     @property
     def load_size(self) -> int:

@@ -9,6 +9,7 @@ from pathlib import Path
 
 from tqdm import tqdm
 
+from .files import file_digest
 from .options import UserError
 
 # %% ../nbs/lib/05_download.ipynb #1acfff11
@@ -31,8 +32,8 @@ def fetch(url: str, sha256: str, path: Path, otherwise: str) -> Path:
     return path
 
 # %% ../nbs/lib/05_download.ipynb #1f300fac
-def hub_folder(repository: str, names: Sequence[str], otherwise: str) -> Path:
-    "The folder that holds the named files of a model on the hub."
+def hub_folder(repository: str, names: Sequence[str], otherwise: str, sha256: str | None = None) -> Path:
+    "The folder that holds the named files of a model on the hub; `sha256` is the hash of the last of them."
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
     try:
@@ -43,6 +44,8 @@ def hub_folder(repository: str, names: Sequence[str], otherwise: str) -> Path:
         reason = str(error).strip().partition("\n")[0].partition(". ")[0][:120].rstrip(".:")
         raise UserError(
             f"Can't download {repository} from huggingface.co ({type(error).__name__}: {reason}); "
-            f"check the network and any proxy, or {otherwise}."
+            f"check the network and any proxy, copy another machine's ~/.cache/huggingface, or {otherwise}."
         ) from None
+    if sha256 and not sha256.startswith(file_digest(Path(path))):
+        raise UserError(f"{path} is not the {repository} that this release knows; delete it to download it again.")
     return Path(path).parent

@@ -110,7 +110,7 @@ def resolve(**values: Any) -> Settings:
     given = spelled_out(values)
     if given.keys() >= LENGTHS:
         raise UserError("steps and epochs both set the length of the run; give only one.")
-    given.setdefault("preset", "demo" if given.get("dataset", "shapes") == "shapes" else "small")
+    given.setdefault("preset", "demo" if given.get("dataset", "shapes") == "shapes" else "guided")
     if (preset := str(given["preset"])) not in PRESETS:
         raise UserError(f"There is no preset {preset!r}; {suggest(preset, PRESETS)}")
     method = given["variant"] if "variant" in given else METHODS[given.get("method", "attention")]

@@ -2,6 +2,7 @@ import os
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
 import torchvision
 from hypothesis import settings
@@ -9,6 +10,7 @@ from PIL import Image
 from support import TINY
 
 from attn_translate import train
+from attn_translate.recipes import dinov2
 from attn_translate.scoring.extractors import LOADERS
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=30, database=None)
@@ -67,3 +69,16 @@ def random_resnet(monkeypatch):
     resnet = torchvision.models.resnet18().eval()
     monkeypatch.setattr("attn_translate.recipes.discriminators.pretrained_resnet", lambda: resnet)
     return resnet
+
+
+@pytest.fixture
+def random_dinov2(monkeypatch, random_resnet, tmp_path_factory):
+    "Also puts a DINOv2 of two layers with seeded weights in the place of the downloaded one."
+    from transformers import Dinov2Config, Dinov2Model
+
+    config = Dinov2Config(hidden_size=384, num_attention_heads=6, num_hidden_layers=2, mlp_ratio=1, image_size=70)
+    Dinov2Model(config).save_pretrained(folder := tmp_path_factory.mktemp("dinov2"))
+    monkeypatch.setattr(dinov2, "dinov2_weights", lambda: safetensors.torch.load_file(folder / "model.safetensors"))
+    dinov2._loaded.cache_clear()
+    yield
+    dinov2._loaded.cache_clear()

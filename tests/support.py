@@ -30,6 +30,8 @@ SMALL = {  # every departure at once
     "cycle_slack": 0.08,
     "method": "attention-masked",
 }
+GUIDED = {"preset": "guided", "image_size": 48, "crop_size": 32, "width": 8, "disc_width": 2, "disc_layers": 1}
+GUIDED |= {"batch_size": 2, "device": "cpu"}
 COMMAND = [sys.executable, "-m", "attn_translate"]
 
 

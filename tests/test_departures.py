@@ -200,7 +200,7 @@ def test_a_backbone_that_cant_be_had_is_named_before_any_work(dataset, tmp_path,
     monkeypatch.setattr("huggingface_hub.hf_hub_download", offline)
     monkeypatch.setattr("huggingface_hub.try_to_load_from_cache", lambda *_: None)
     with pytest.raises(UserError, match="discriminator=patch"):
-        train(dataset=dataset, run_dir=tmp_path / "run")
+        train(dataset=dataset, preset="small", run_dir=tmp_path / "run")
     assert not (tmp_path / "run").exists()
 
 

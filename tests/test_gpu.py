@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import SMALL, TINY, losses, noise, signal_at, torchrun
+from support import GUIDED, SMALL, TINY, losses, noise, signal_at, torchrun
 
 from attn_translate import evaluate, load, train
 from attn_translate.config import Machine
@@ -28,6 +28,12 @@ def assert_follows(run, other):
 def test_a_run_follows_the_plain_one(recipe, values, graphs, tmp_path, random_resnet):
     on_gpu = train(**recipe | values | {"device": "cuda"}, cuda_graphs=graphs, run_dir=tmp_path / "gpu")
     assert_follows(on_gpu, train(**recipe | values, tuned=False, run_dir=tmp_path / "plain"))
+
+
+def test_a_guided_run_follows_the_plain_one(dataset, tmp_path, random_dinov2):
+    values = GUIDED | {"dataset": dataset, "steps": 2, "log_every": 1}
+    on_gpu = train(**values | {"device": "cuda"}, precision="fp32", run_dir=tmp_path / "gpu")
+    assert_follows(on_gpu, train(**values, tuned=False, run_dir=tmp_path / "plain"))
 
 
 @pytest.mark.parametrize(("first", "then"), [("cuda", "cuda"), ("cuda", "cpu"), ("cpu", "cuda")])

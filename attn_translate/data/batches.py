@@ -37,7 +37,7 @@ class Stream:
         return int(self.order(position // self.count)[position % self.count])
 
     def __getitem__(self, position: int) -> Image.Image:
-        image, size = self.load(self.index(position)), self.settings.image_size
+        image, size = self.load(self.index(position)), self.settings.crop_side
         random = np.random.default_rng([*self.key, 1, position])
         left, top = (int(random.integers(length - size + 1)) for length in image.size)
         crop = image.crop((left, top, left + size, top + size))

@@ -180,6 +180,7 @@ def as_onnx(generator: Generator) -> bytes:
         raise UserError("Export to ONNX needs two more packages; run: pip install onnx onnxscript")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     example = next(generator.parameters()).new_zeros(2, 3, 8 * generator.multiple + 3, 10 * generator.multiple + 2)
+    _AnySize(generator)(example[:1])  # loads any frozen network, which can't be done while exporting
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
             _AnySize(generator).eval(),

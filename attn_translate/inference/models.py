@@ -184,7 +184,11 @@ class Model:
             return there.maps([layer])[0].detach().cpu()
         if layer not in (modules := dict(generator.named_modules())) or not layer:
             raise UserError(f"The generator has no layer {layer!r}; {suggest(str(layer), there.trace.features)}")
-        return attend(lambda x: generator.trace(x, *extra).image, discriminator, x, modules[layer])[1].detach().cpu()
+
+        def shown(x: Tensor) -> Tensor:
+            return generator.conditioned(generator.trace(x, *extra).image, *extra)
+
+        return attend(shown, discriminator, x, modules[layer])[1].detach().cpu()
 
     def attention_map(
         self,

@@ -6,6 +6,7 @@ __all__ = ['Trace', 'last_blocks', 'Generator', 'initialise_normally', 'Instance
 
 # %% ../../nbs/lib/method/01_networks.ipynb #7613d5a9
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -40,6 +41,7 @@ class Generator(nn.Module):
     multiple = 4  # the sides of its input are multiples of this
     reach: int | None = None  # how many pixels away an input can still change an output, if that has a limit
     kept_per_pixel = 0  # the least numbers that a pass keeps for its backward pass
+    shown_channels = 3  # of what `conditioned` returns
 
     def trace(self, x: Tensor, *extra: Tensor) -> Trace:
         "The translation of `x`, and the outputs of the layers."
@@ -48,6 +50,10 @@ class Generator(nn.Module):
     def extra_inputs(self, x: Tensor, randoms: Sequence[np.random.Generator] | None = None) -> list[Tensor]:
         "Maps that `trace` takes besides `x`. In training each image has a source of random numbers."
         return []
+
+    def conditioned(self, images: Tensor, *extra: Tensor) -> Tensor:
+        "What a discriminator is shown: `images`, and as further channels any of `extra` that it should know."
+        return images
 
     def gain_and_shift(self, x: Tensor) -> Tensor | None:
         "If the translation is `(1 + gain) * x + shift`: those two, as `(n, 6, h, w)`."
@@ -170,7 +176,7 @@ class Networks(nn.Module):
         for generator in self.G, self.F:
             generator.initialise(random)
         for discriminator in self.D_X, self.D_Y:
-            initialise_normally(discriminator, random)
+            getattr(discriminator, "initialise", partial(initialise_normally, discriminator))(random)
         return self
 
     def cycle(self, direction: Direction) -> Cycle:

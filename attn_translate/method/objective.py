@@ -25,13 +25,14 @@ class GeneratorPass:
 
     def __init__(self, generator: Generator, discriminator: Discriminator, images: Tensor, *extra: Tensor) -> None:
         self.discriminator, self.trace = discriminator, generator.trace(images, *extra)
+        self.shown = generator.conditioned(self.trace.image, *extra)
         self._scores: Tensor | None = None
 
     @property
     def scores(self) -> Tensor:
         "The discriminator's patch scores for the result."
         if self._scores is None:
-            self._scores = self.discriminator(self.trace.image)
+            self._scores = self.discriminator(self.shown)
         return self._scores
 
     def maps(self, layers: list[str], differentiable: bool = False) -> list[Tensor]:
@@ -122,7 +123,7 @@ class Objective(NamedTuple):
 
     total: Tensor
     terms: dict[str, Tensor]  # before their weights
-    translation: Tensor
+    translation: Tensor  # as a discriminator is shown it
 
 
 TermsOf = Callable[[Settings], dict[str, Term]]
@@ -136,4 +137,4 @@ def generator_objective(cycle: Cycle, batch: Batch, settings: Settings, terms_of
         values[name] = term.logged(passes, settings) if term.logged else loss
         total = term.weight * loss if total is None else total + term.weight * loss
     assert total is not None
-    return Objective(total, values, passes.there.trace.image.detach())
+    return Objective(total, values, passes.there.shown.detach())

@@ -35,11 +35,8 @@ def suits_muon(weight: Tensor) -> bool:
 class Muon(torch.optim.Optimizer):
     "Nesterov momentum, orthogonalised, and scaled so that a weight moves by about a fifth of `lr`."
 
-    def __init__(self, weights: Iterable[Tensor], lr: float, momentum: float, dtype: torch.dtype) -> None:
-        alike = defaultdict(list)
-        for weight in weights:
-            alike[weight.shape].append(weight)
-        super().__init__([{"params": group} for group in alike.values()], {"lr": lr})
+    def __init__(self, weights: Iterable[Any], lr: float, momentum: float, dtype: torch.dtype) -> None:
+        super().__init__(weights, {"lr": lr})
         self.momentum, self.dtype = momentum, dtype
 
     def _ahead(self, weight: Tensor) -> Tensor:
@@ -50,23 +47,33 @@ class Muon(torch.optim.Optimizer):
 
     @torch.no_grad()
     def step(self, closure: Any = None) -> Any:
+        alike = defaultdict(list)
         for group in self.param_groups:
-            updates = newton_schulz(
-                torch.stack([self._ahead(weight).to(self.dtype) for weight in group["params"]]).flatten(2)
-            )
-            for weight, update in zip(group["params"], updates, strict=True):
-                weight.sub_(update.reshape_as(weight), alpha=0.2 * group["lr"] * math.sqrt(max(update.shape)))
+            for weight in group["params"]:
+                alike[weight.shape, group["lr"]].append(weight)
+        for (_, lr), weights in alike.items():
+            updates = newton_schulz(torch.stack([self._ahead(weight).to(self.dtype) for weight in weights]).flatten(2))
+            for weight, update in zip(weights, updates, strict=True):
+                weight.sub_(update.reshape_as(weight), alpha=0.2 * lr * math.sqrt(max(update.shape)))
 
 # %% ../../nbs/lib/recipes/04_optimisers.ipynb #72c0b622
+def _groups(weights: Mapping[str, Tensor], settings: Settings) -> list[dict[str, Any]]:
+    "`weights` by their share of the learning rate."
+    groups = defaultdict(list)
+    for name, weight in weights.items():
+        groups[settings.disc_lr_ratio if name.startswith("D_") else 1].append(weight)
+    return [{"params": group, "ratio": ratio} for ratio, group in groups.items()]
+
+
 class Optimisers:
     "Adam for the named `weights`, or Muon for those that suit it if `muon_lr` is set."
 
     def __init__(self, weights: Mapping[str, Tensor], settings: Settings, dtype: torch.dtype = torch.float32) -> None:
         self.weights, self.lr = weights, settings.lr
         for_muon = {name: weight for name, weight in weights.items() if settings.muon_lr and suits_muon(weight)}
-        for_adam = [weight for name, weight in weights.items() if name not in for_muon]
+        for_adam = _groups({name: weight for name, weight in weights.items() if name not in for_muon}, settings)
         self.adam = torch.optim.Adam(for_adam, settings.lr, (settings.beta1, 0.999), fused=settings.tuned or None)
-        self.muon = Muon(for_muon.values(), settings.muon_lr, settings.beta1, dtype) if for_muon else None
+        self.muon = Muon(_groups(for_muon, settings), settings.muon_lr, settings.beta1, dtype) if for_muon else None
         self.both: list[Optimizer] = [self.adam, self.muon] if self.muon else [self.adam]
         self.owners = {name: self.muon if self.muon and name in for_muon else self.adam for name in weights}
 
@@ -74,7 +81,7 @@ class Optimisers:
         "Give Adam the rate `lr`, and Muon one in proportion."
         for optimiser in self.both:
             for group in optimiser.param_groups:
-                group["lr"] = lr * (optimiser.defaults["lr"] / self.lr)
+                group["lr"] = lr * (optimiser.defaults["lr"] / self.lr) * group["ratio"]
 
     def zero_grad(self) -> None:
         "Forget the gradients."

@@ -18,7 +18,7 @@ from ..data.datasets import shapes
 from ..jobs import Timing
 from ..options import UserError, say
 from ..recipes.catalogue import build_networks, load_pretrained
-from ..recipes.trainer import Trainer
+from ..recipes.trainer import Trainer, blank_guides
 from ..resolving import resolve, spelled_out, with_config, without
 from .compiling import worth_compiling
 from .hardware import describe_hardware, running_on, tf32
@@ -56,7 +56,7 @@ def _losses_and_gradients(
     trainer: Trainer, weights: dict[str, Tensor], x: Tensor, y: Tensor
 ) -> tuple[list[Tensor], list[Tensor]]:
     trainer.load_weights(weights)
-    losses = trainer.step(x, y, 0)
+    losses = trainer.step(x, y, 0, blank_guides(trainer.networks, x))
     gradients = [
         torch.cat([cast(Tensor, p.grad).flatten() for name, p in network.named_parameters() if name.endswith("weight")])
         for network in trainer.networks.children()
@@ -80,7 +80,8 @@ def agreement(settings: Settings, device: torch.device) -> list[Agreement]:
     trainer = make_trainer(networks.to(device), eager)
     batches = training_batches(shapes(), settings, range(warm_up + 3), device)
     for step in range(warm_up):
-        trainer.step(*next(batches), step)
+        x, y = next(batches)
+        trainer.step(x, y, step, blank_guides(networks, x))
     pairs, weights, found = list(batches), networks.state_dict(), {}
     trainer = make_trainer(build_networks(settings).to(device), plain)
     expected = [_losses_and_gradients(trainer, weights, x, y) for x, y in pairs]
@@ -100,9 +101,9 @@ def stepper(settings: Settings, device: torch.device) -> Callable[[], object]:
     "A call that makes one more training step."
     check_memory(settings, device)
     trainer, steps = make_trainer(build_networks(settings).initialise(settings.seed).to(device), settings), count()
-    shape = (2, settings.batch_size, 3, settings.image_size, settings.image_size)
+    shape = (2, settings.batch_size, 3, settings.crop_side, settings.crop_side)
     x, y = (torch.rand(shape, generator=torch.Generator().manual_seed(0)) * 2 - 1).to(device)
-    return lambda: trainer.step(x, y, next(steps) % (settings.steps or 1))
+    return lambda: trainer.step(x, y, next(steps) % (settings.steps or 1), blank_guides(trainer.networks, x))
 
 
 def steps_to_time(**values: Any) -> dict[str, Settings]:

@@ -18,8 +18,8 @@ from ..method.networks import Cycle
 # %% ../../nbs/lib/speed/04_compiling.ipynb #16317124
 def worth_compiling(settings: Settings, device: torch.device) -> bool:
     "Whether this run compiles its passes."
-    if settings.compile == "auto":
-        work = settings.batch_size * settings.width * settings.image_size**2 / (64 * 256**2)  # 1 for the paper
+    if settings.compile == "auto" and settings.generator != "guided":
+        work = settings.batch_size * settings.width * settings.crop_side**2 / (64 * 256**2)  # 1 for the paper
         return settings.tuned and device.type == "cpu" and (settings.steps or 0) * (0.02 + 0.23 * work) > 150
     return settings.compile == "on"
 

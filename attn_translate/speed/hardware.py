@@ -81,7 +81,8 @@ def choose_dtype(device: torch.device, precision: str = "auto") -> torch.dtype:
         if device.type == "cuda":
             native = torch.cuda.get_device_capability(device) >= (8, 0)
         else:
-            native = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+            allowed = torch.backends.cpu.get_cpu_capability() == "AVX512"  # a user can hold torch below that
+            native = device.type == "cpu" and allowed and torch.cpu._is_avx512_bf16_supported()
         precision = "bf16" if native else "fp32"
     return torch.bfloat16 if precision == "bf16" else torch.float32
 

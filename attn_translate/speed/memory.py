@@ -18,7 +18,7 @@ def least_memory(settings: Settings, dtype: torch.dtype) -> dict[str, int]:
     with torch.device("meta"):
         networks = build_networks(settings)
     weights = sum(weight.numel() for weight in networks.parameters())
-    pixels, passes = settings.image_size**2, 3 if settings.identity_weight else 2
+    pixels, passes = settings.crop_side**2, 3 if settings.identity_weight else 2
     kept = passes * networks.G.kept_per_pixel * pixels * settings.batch_size
     return {
         "width or blocks": 3 * 4 * weights,

@@ -6,7 +6,7 @@ __all__ = ['CycleThreads', 'BothCycles', 'Gradients', 'generator_gradients', 'di
 
 # %% ../../nbs/lib/speed/07_tuned_step.ipynb #0775bc15
 import operator
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, Generic, NamedTuple, TypeVar, cast
@@ -19,10 +19,11 @@ from ..method.losses import discriminator_loss
 from ..method.networks import Cycle, Networks
 from ..method.objective import Batch, generator_objective
 from ..method.step import by_direction, learning_rate, pool_random
-from ..recipes.augmentation import AUGMENTATION_PARAMETERS, augmented, draw_augmentations
+from ..recipes.augmentation import AUGMENTATION_PARAMETERS, augmentation, draw_augmentations
 from ..recipes.catalogue import recipe_terms
+from ..recipes.guided_discriminator import UnstoredBackbone
 from ..recipes.optimisers import Optimisers
-from ..recipes.trainer import Trainer, weights_of
+from ..recipes.trainer import Trainer, blank_guides, weights_of
 from .compiling import capture, compile_pass, worth_compiling
 from .distributed import Distributed, SharedPool, average_before_stepping
 from .hardware import choose_dtype, keep_freed_memory, take_threads, upload
@@ -88,10 +89,11 @@ class Gradients(NamedTuple):
 
 def generator_gradients(cycle: Cycle, real: Tensor, *more: Tensor, settings: Settings) -> Gradients:
     "Eq. 5 for the cycle that starts at `real`."
-    batch = Batch(real, more[1:], partial(augmented, parameters=more[0])) if settings.augment else Batch(real, more)
+    augment = augmentation(settings)
+    batch = Batch(real, more[1:], partial(augment, parameters=more[0])) if settings.augment else Batch(real, more)
     total, terms, fake = generator_objective(cycle, batch, settings, recipe_terms)
     there, back = list(cycle.there.parameters()), list(cycle.back.parameters())
-    gradients = list(torch.autograd.grad(total, there + back))
+    gradients = list(torch.autograd.grad(total, there + back, materialize_grads=True))  # a mask may have none
     return Gradients(
         [gradients[: len(there)], gradients[len(there) :]], {k: v.detach() for k, v in terms.items()}, fake
     )
@@ -110,7 +112,10 @@ class TunedTrainer(Trainer):
     def __init__(self, networks: Networks, settings: Settings, distributed: Distributed) -> None:
         keep_freed_memory()
         torch.backends.cudnn.benchmark = True  # every step has the same sizes
-        device, size = next(networks.parameters()).device, settings.image_size
+        device, size = next(networks.parameters()).device, settings.crop_side
+        for backbone in networks.modules():  # before the networks are copied
+            if isinstance(backbone, UnstoredBackbone) and not backbone.loaded:
+                backbone.load_pretrained()
         self.distributed, self.dtype = distributed, choose_dtype(device, settings.precision)
         self.working = WorkingCopy(networks, self.dtype, worth_compiling(settings, device))
         super().__init__(networks, settings, distributed.share(settings.batch_size))
@@ -118,7 +123,9 @@ class TunedTrainer(Trainer):
 
         real = self._laid_out(torch.zeros(settings.batch_size // distributed.size, 3, size, size, device=device))
         parameters = [real.new_zeros(len(real), AUGMENTATION_PARAMETERS)] if settings.augment else []
-        for_eq5, for_eq4 = [real, *parameters, *self._extra(real, "AtoB", 0)], [real, real.to(self.dtype, copy=True)]
+        extra = self._extra(real, "AtoB", 0, blank_guides(networks, real))
+        seen = self._seen(networks.G.conditioned(real, *extra), *parameters)
+        for_eq5, for_eq4 = [real, *parameters, *extra], [seen, seen.to(self.dtype, copy=True)]
         self.eq5 = BothCycles(generator_gradients, self.working.networks, for_eq5, settings, self.threads)
         self.eq4 = BothCycles(discriminator_gradients, self.working.networks, for_eq4, settings, self.threads)
         self.compiled = self.eq5.compiled and self.eq4.compiled
@@ -133,28 +140,34 @@ class TunedTrainer(Trainer):
     def _laid_out(self, images: Tensor) -> Tensor:
         return images.to(memory_format=self.layout, copy=True)
 
-    def _extra(self, images: Tensor, direction: Direction, step: int) -> list[Tensor]:
-        return [self._laid_out(each) for each in self.extra_inputs(images, direction, step)]
+    def _extra(self, images: Tensor, direction: Direction, step: int, guides: Sequence[Tensor]) -> list[Tensor]:
+        extra = self.extra_inputs(images, direction, step, guides)
+        return [each.to(self.dtype, memory_format=self.layout, copy=True) for each in extra]
+
+    def _seen(self, images: Tensor, parameters: Tensor | None = None) -> Tensor:
+        images = self._laid_out(images)
+        return images if parameters is None else self._laid_out(augmentation(self.settings)(images, parameters))
 
     def _update(self, optimisers: Optimisers, lr: float) -> None:
         optimisers.set_learning_rate(lr)
         optimisers.step()
         self.working.refresh(optimisers.weights)
 
-    def step(self, x: Tensor, y: Tensor, step: int) -> dict[str, Tensor]:
-        x, y, augment = self._laid_out(x), self._laid_out(y), self.settings.augment
-        more = list(zip(self._extra(x, "AtoB", step), self._extra(y, "BtoA", step), strict=True))
-        if augment:
-            of_eq5, of_reals, of_fakes = upload(draw_augmentations(self.settings, step, self.share), self.device)
+    def step(self, x: Tensor, y: Tensor, step: int, guides: Sequence[Tensor] = ()) -> dict[str, Tensor]:
+        x, y = self._laid_out(x), self._laid_out(y)
+        each: Callable[..., Iterable[Any]] = self.threads if guides else map  # only guided crops repay the threads
+        extra_x, extra_y = each(partial(self._extra, step=step, guides=guides), [x, y], DIRECTIONS)
+        more, of_eq4 = list(zip(extra_x, extra_y, strict=True)), []
+        if self.settings.augment:
+            of_eq5, *of_eq4 = upload(draw_augmentations(self.settings, step, self.share), self.device)
             more.insert(0, (of_eq5[0].clone(), of_eq5[1].clone()))  # a compiled pass wants aligned memory
         from_x, from_y = self.eq5([x, y], *more)
 
-        random, reals = pool_random(self.settings.seed, step), [y, x]
+        random = pool_random(self.settings.seed, step)
+        reals = [self.networks.F.conditioned(y, *extra_y), self.networks.G.conditioned(x, *extra_x)]
         made = {"AtoB": from_x.fake, "BtoA": from_y.fake}
-        fakes = [self._laid_out(self.pools[way].query(fake, step, random)) for way, fake in made.items()]
-        if augment:
-            reals = [self._laid_out(images) for images in map(augmented, reals, of_reals)]
-            fakes = [self._laid_out(images) for images in map(augmented, fakes, of_fakes)]
+        fakes = [self.pools[way].query(fake, step, random) for way, fake in made.items()]
+        reals, fakes = list(each(self._seen, reals, *of_eq4[:1])), list(each(self._seen, fakes, *of_eq4[1:]))
         on_y, on_x = self.eq4(reals, fakes)
 
         (G1, F1), (F2, G2), (D_Y,), (D_X,) = (each.of_networks for each in (from_x, from_y, on_y, on_x))

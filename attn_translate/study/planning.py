@@ -141,7 +141,7 @@ def slots(study: Study, jobs: list[Job]) -> list[dict[str, Any]]:
     device = choose_device(settings.device)
     every_gpu = device.type == "cuda" and ":" not in settings.device
     devices = [f"cuda:{i}" for i in usable_cards()] if every_gpu else [str(device)]
-    needed = 2.5e9 + 600 * settings.batch_size * settings.width * settings.image_size**2  # bytes, with room to spare
+    needed = 2.5e9 + 600 * settings.batch_size * settings.width * settings.crop_side**2  # bytes, with room to spare
     fit = (
         min(cores // (settings.threads or 1), int(psutil.virtual_memory().total / needed))
         if device.type == "cpu"
