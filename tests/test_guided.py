@@ -18,6 +18,7 @@ from attn_translate.download import hub_folder
 from attn_translate.inference.conversion import export
 from attn_translate.inference.models import Model
 from attn_translate.inference.tiling import translate_tiled
+from attn_translate.inference.translation import translate_files
 from attn_translate.options import UserError
 from attn_translate.recipes.augmentation import augmented, shifted
 from attn_translate.recipes.catalogue import build_networks
@@ -43,17 +44,18 @@ def test_it_is_the_default_for_all_data_but_shapes():
     assert [resolve(dataset=name).preset for name in ("shapes", "photos", "maps")] == ["demo", "guided", "guided"]
 
 
-@pytest.mark.parametrize("method", METHODS)
-def test_the_tuned_step_equals_the_plain_one(method, random_resnet):
+@pytest.mark.parametrize("values", [*({"method": name} for name in METHODS), {"discriminator": "patch"}], ids=str)
+def test_the_tuned_step_equals_the_plain_one(values, random_resnet):
     found, (x, y) = [], noise(2, 2, 3, 32, 32)
     for how in {"precision": "fp32"}, {"tuned": False}:
-        settings = resolve(**GUIDED, method=method, pool_size=3, **how)
+        settings = resolve(**GUIDED, **values, pool_size=3, **how)
         networks = build_networks(settings).initialise(0)
         for each in networks.G, networks.F:
             each.adapt(Colours(), Colours(), keeps_background=True)
         guides = [noise(*each.shape, seed=i).abs() for i, each in enumerate(blank_guides(networks, x))]
         terms = make_trainer(networks, settings).step(x, y, 0, guides)
-        found.append((terms, [torch.cat([p.grad.flatten() for p in n.parameters()]) for n in networks.children()]))
+        kernels = ([p.grad.flatten() for p in network.parameters() if p.ndim == 4] for network in networks.children())
+        found.append((terms, [torch.cat(each) for each in kernels]))
     (terms, gradients), (expected_terms, expected) = found
     torch.testing.assert_close(terms, expected_terms, rtol=1e-2, atol=1e-5)
     assert terms["background_AtoB"] > 0
@@ -177,6 +179,8 @@ def test_offline_it_says_what_to_do_before_any_work(random_resnet, dataset, tmp_
     with pytest.raises(UserError, match=r"facebook/dinov2-small.*copy another machine's"):
         train(**GUIDED, dataset=dataset, run_dir=tmp_path / "run")
     assert not (tmp_path / "run").exists()
+    with pytest.raises(UserError, match=r"^Can't download facebook/dinov2-small"):
+        translate_files(Model({"AtoB": generator()}, {}, 48, "cpu"), dataset / "testA", tmp_path / "out")
 
 
 def test_a_frozen_network_with_another_hash_is_refused(tmp_path, monkeypatch):

@@ -24,6 +24,7 @@ from ..method.attend import attend
 from ..method.networks import Generator, last_blocks
 from ..method.objective import GeneratorPass
 from ..options import UserError, suggest
+from ..recipes.guided_discriminator import load_unstored
 from ..speed.hardware import choose_device, choose_dtype, tf32
 from ..speed.layers import tuned_copy
 
@@ -84,6 +85,7 @@ class Model:
         "The discriminator that attention maps in `direction` need."
         if direction not in self.discriminators:
             raise UserError("Attention maps need the discriminator; put its latest_net_D file beside the generator's.")
+        load_unstored(self.discriminators[direction])
         return self.discriminators[direction]
 
     def window(self, options: Translation) -> Window | None:
@@ -107,6 +109,12 @@ class Model:
         if key not in self._tuned:
             self._tuned[key] = tuned_copy(self.generators[key[0]], key[1])
         return self._tuned[key], key[1]
+
+    @torch.no_grad()
+    def prepare(self, options: Translation) -> None:
+        "Fetch whatever translating needs, so that a failed download is met once and not for every file."
+        fast, dtype = self._fast(options)
+        fast.extra_inputs(torch.zeros(1, 3, 2 * fast.multiple, 2 * fast.multiple, dtype=dtype, device=self.device))
 
     @torch.no_grad()
     @tf32(allowed=False)

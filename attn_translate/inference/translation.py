@@ -63,6 +63,7 @@ def translate_files(model: Model, source: PathLike, target: PathLike, **values: 
     plan = plan_files(absolute(source), list(digests), absolute(target), options)
     stamps = {path: Stamp(digest, recipe) for path, digest in digests.items()}
     check_free(plan, stamps, options.overwrite)
+    model.prepare(options)
 
     cores = torch.get_num_threads()
     workers = min(4, cores, len(plan)) if options.scale == "model" and model.device.type != "mps" else 1

@@ -15,12 +15,11 @@ from torch import Tensor
 from torch.nn.functional import interpolate
 
 from ..config import SOURCE, TARGET, Direction
-from ..data.collection import Collection
+from ..data.collection import Collection, drawn
 from ..data.images import to_bytes
 from ..download import hub_folder
 from ..inference.models import Model
 from ..options import UserError, suggest
-from .distances import drawn
 from .extractors import normalised
 from .measures import Detected, measured
 from .shortcuts import as_saved

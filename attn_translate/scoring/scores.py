@@ -16,12 +16,12 @@ import torch
 from torch import Tensor
 
 from ..config import SOURCE, TARGET, Direction, Protocol
-from ..data.collection import Collection, Drawn
+from ..data.collection import Collection, Drawn, drawn
 from ..data.datasets import Dataset
 from ..data.images import to_bytes
 from ..method.networks import Cycle, Generator, Networks
 from ..options import UserError
-from .distances import Features, distances, drawn, real_features
+from .distances import Features, distances, real_features
 from .extractors import Extractor
 from .measures import Translated, measured
 from .outlines import outline_score, per_image

@@ -21,7 +21,7 @@ from ..method.objective import Batch, generator_objective
 from ..method.step import by_direction, learning_rate, pool_random
 from ..recipes.augmentation import AUGMENTATION_PARAMETERS, augmentation, draw_augmentations
 from ..recipes.catalogue import recipe_terms
-from ..recipes.guided_discriminator import UnstoredBackbone
+from ..recipes.guided_discriminator import load_unstored
 from ..recipes.optimisers import Optimisers
 from ..recipes.trainer import Trainer, blank_guides, weights_of
 from .compiling import capture, compile_pass, worth_compiling
@@ -113,9 +113,7 @@ class TunedTrainer(Trainer):
         keep_freed_memory()
         torch.backends.cudnn.benchmark = True  # every step has the same sizes
         device, size = next(networks.parameters()).device, settings.crop_side
-        for backbone in networks.modules():  # before the networks are copied
-            if isinstance(backbone, UnstoredBackbone) and not backbone.loaded:
-                backbone.load_pretrained()
+        load_unstored(networks)  # before they are copied
         self.distributed, self.dtype = distributed, choose_dtype(device, settings.precision)
         self.working = WorkingCopy(networks, self.dtype, worth_compiling(settings, device))
         super().__init__(networks, settings, distributed.share(settings.batch_size))

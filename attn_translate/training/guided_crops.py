@@ -14,7 +14,7 @@ from torch.nn.functional import affine_grid, grid_sample
 
 from ..config import Settings
 from ..data.batches import Stream, training_batches
-from ..data.collection import Collection, ahead
+from ..data.collection import Collection, ahead, drawn
 from ..data.datasets import Dataset
 from ..data.images import to_tensor
 from ..method.networks import Networks
@@ -23,7 +23,6 @@ from ..recipes.dinov2 import pretrained_dinov2
 from ..recipes.guide import ALIKE_BELOW, Colours, background_accuracy, colours_of, fit_guides
 from ..recipes.guided_discriminator import GuidedDiscriminator
 from ..recipes.guided_generator import GuidedGenerator
-from ..scoring.distances import drawn
 from ..speed.hardware import choose_dtype, take_threads, upload
 
 # %% ../../nbs/lib/training/02_guided_crops.ipynb #e6ef3b2f
