@@ -14,7 +14,7 @@ from typing import Any, NoReturn
 
 import attn_translate
 from .config import Machine, Settings
-from .jobs import Evaluation, FileTranslation, FolderScoring, OneWay, Timing
+from .jobs import Comparing, Evaluation, FileTranslation, FolderScoring, OneWay, Timing, WeightsChoice
 from .options import Options, UserError, suggest
 from .resolving import ConfigFile, with_config
 
@@ -29,8 +29,16 @@ def _train(**values: Any) -> None:
 
 def _evaluate(run: str, **values: Any) -> None:
     from attn_translate.scoring.evaluation import evaluate
+    from attn_translate.scoring.score_tables import scores_table
 
-    print(json.dumps(evaluate(run, **values), indent=1))
+    scores = evaluate(run, **values)
+    print(scores_table(scores) if sys.stdout.isatty() else json.dumps(scores, indent=1))
+
+
+def _compare(runs: list[str], **values: Any) -> None:
+    from attn_translate.scoring.comparing import compare
+
+    print(compare(*runs, **values))
 
 
 def _score(first: str, second: str, **values: Any) -> None:
@@ -40,7 +48,8 @@ def _score(first: str, second: str, **values: Any) -> None:
 
 
 def _translate(model: str, source: str, target: str, **values: Any) -> None:
-    values = with_config(values, FileTranslation, Machine)
+    values = with_config(values, FileTranslation, WeightsChoice, Machine)
+    step = values.pop("step", None)
     machine = Machine.parse({name: values.pop(name, None) for name in Machine.model_fields})
     FileTranslation.parse(values)
     gc.disable()  # searching torch's modules for garbage, now and at exit, takes longer than one image
@@ -51,17 +60,17 @@ def _translate(model: str, source: str, target: str, **values: Any) -> None:
     gc.freeze()
     gc.enable()
     with running_on(machine) as device:
-        written, failed = translate_files(load(model, str(device)), source, target, **values)
+        written, failed = translate_files(load(model, str(device), step), source, target, **values)
     print(f"Wrote {written[0] if len(written) == 1 else f'{len(written)} files in {target}'}.", file=sys.stderr)
     if failed:
         raise UserError(f"These were not translated: {'; '.join(failed)}.")
 
 
-def _export(model: str, target: str, direction: str | None = None) -> None:
+def _export(model: str, target: str, direction: str | None = None, step: int | None = None) -> None:
     from attn_translate.inference.conversion import export
     from attn_translate.inference.loading import load
 
-    print(f"Wrote {export(load(model, 'cpu'), target, direction)}.", file=sys.stderr)
+    print(f"Wrote {export(load(model, 'cpu', step), target, direction)}.", file=sys.stderr)
 
 
 def _benchmark(**values: Any) -> None:
@@ -70,10 +79,11 @@ def _benchmark(**values: Any) -> None:
     check_and_time(**values)
 
 
-_MODEL = {"model": "a run folder, its weights.safetensors, or a .pth file of the original CycleGAN code"}
+_MODEL = {"model": "horse2zebra, a run folder, its weights.safetensors, or a .pth file of the original CycleGAN code"}
 _COMMANDS: dict[str, tuple[Any, str, dict[str, str], list[type[Options]]]] = {
     "train": (_train, "train a model, or go on with one", {}, [ConfigFile, Settings]),
     "evaluate": (_evaluate, "score a finished run", {"run": "the run folder"}, [ConfigFile, Evaluation]),
+    "compare": (_compare, "set runs side by side", {"runs": "two or more run folders"}, [Comparing]),
     "score": (
         _score,
         "FID and KID between two folders",
@@ -84,13 +94,13 @@ _COMMANDS: dict[str, tuple[Any, str, dict[str, str], list[type[Options]]]] = {
         _translate,
         "translate a file or a tree",
         _MODEL | {"source": "an image or a folder", "target": "where the results go"},
-        [ConfigFile, FileTranslation, Machine],
+        [ConfigFile, FileTranslation, WeightsChoice, Machine],
     ),
     "export": (
         _export,
         "write a generator for other programs",
-        _MODEL | {"target": "a new .onnx or .pth file"},
-        [OneWay],
+        _MODEL | {"target": "a new .onnx, .pth or .safetensors file"},
+        [OneWay, WeightsChoice],
     ),
     "benchmark": (
         _benchmark,
@@ -116,7 +126,9 @@ def parser() -> argparse.ArgumentParser:
             name, help=purpose, description=purpose, allow_abbrev=False, argument_default=argparse.SUPPRESS
         )
         for argument, meaning in arguments.items():
-            command.add_argument(argument, metavar=argument.upper(), help=meaning)
+            command.add_argument(
+                argument, metavar=argument.upper(), help=meaning, nargs="+" if argument == "runs" else None
+            )
         for field, about in (item for group in groups for item in group.model_fields.items()):
             if field == "variant":  # a table, which only a file or Python can give
                 continue

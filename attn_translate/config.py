@@ -38,6 +38,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "lr": 1e-3,
         "log_every": 20,
         "checkpoint_every": 250,
+        "quick_kid": False,
     },
     "guided": {
         "steps": 2700,
@@ -98,6 +99,8 @@ CIRCUMSTANCES = {
     "threads",
     "log_every",
     "checkpoint_every",
+    "keep_weights",
+    "quick_kid",
 }
 
 
@@ -205,6 +208,10 @@ class Settings(Machine):
     cuda_graphs: bool = Field(False, description="replay the passes as CUDA graphs; not yet tried on a GPU")
     log_every: int = Field(100, ge=1, description="steps between lines of the log")
     checkpoint_every: int = Field(1000, ge=1, description="steps between saves and sample pictures")
+    keep_weights: int = Field(8, ge=0, le=1000, description="how many earlier weights are kept, spread over the run")
+    quick_kid: bool = Field(
+        True, description="score some held-out images as the run goes, within 5 percent of its time"
+    )
 
     @field_validator("compile", mode="before")
     @classmethod

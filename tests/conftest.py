@@ -73,12 +73,12 @@ def random_resnet(monkeypatch):
 
 @pytest.fixture
 def random_dinov2(monkeypatch, random_resnet, tmp_path_factory):
-    "Also puts a DINOv2 of two layers with seeded weights in the place of the downloaded one."
+    "Also puts a DINOv2 of two layers with seeded weights in the place of the downloaded one; gives its folder."
     from transformers import Dinov2Config, Dinov2Model
 
     config = Dinov2Config(hidden_size=384, num_attention_heads=6, num_hidden_layers=2, mlp_ratio=1, image_size=70)
     Dinov2Model(config).save_pretrained(folder := tmp_path_factory.mktemp("dinov2"))
     monkeypatch.setattr(dinov2, "dinov2_weights", lambda: safetensors.torch.load_file(folder / "model.safetensors"))
     dinov2._loaded.cache_clear()
-    yield
+    yield folder
     dinov2._loaded.cache_clear()

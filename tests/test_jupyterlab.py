@@ -65,5 +65,5 @@ def test_training_and_scoring_with_edits(notebook, dataset, tmp_path):
 
     evaluate, printed = notebook("evaluate"), re.search(r"(\S+): 2 steps", shown)[1]
     shown = evaluate.run(evaluate.imports, evaluate.given(run_dir=printed), evaluate.work, evaluate.work)
-    assert shown.count("coat_left") == shown.count("<image>") == 2
+    assert shown.count("Coat left") == shown.count("<image>") == 2
     assert not list((tmp_path / "nbs").iterdir())

@@ -1,6 +1,7 @@
 "FID, KID and the extractors, against other libraries. The networks have random weights, so nothing is downloaded."
 
 import os
+import re
 from types import SimpleNamespace
 
 import numpy as np
@@ -24,8 +25,8 @@ from attn_translate.jobs import Scoring
 from attn_translate.scoring.detector import Detector, detector_score
 from attn_translate.scoring.distances import Features, fid, kid
 from attn_translate.scoring.extractors import LOADERS, Extractor
+from attn_translate.scoring.score_tables import scores_table
 from attn_translate.study.report import report
-from attn_translate.study.tables import scores_table
 
 CPU = torch.device("cpu")
 
@@ -242,5 +243,5 @@ def test_when_a_detector_is_used(dataset, tmp_path, monkeypatch, mean_colour, ca
     assert len(evaluate(run, classes="none")) == 2
     found = evaluate(run, results_dir=tmp_path / "results")
     assert [(each["classes"][0], each["images"]) for each in found[2:]] == [("horse", 4), ("zebra", 5)]
-    assert scores_table(found).loc["box_area", ("detr-resnet-50", "AtoB", "translated")] == "0.5"
+    assert re.search(r"Area of the boxes \(share\) +0\.500", scores_table(found))
     assert "source_found" in run.summary() and report(preset="demo", outputs=tmp_path).tables

@@ -8,7 +8,7 @@ __all__ = ['SERVER', 'ARCHIVES', 'LARGER_DOMAIN', 'Dataset', 'shapes', 'find_spl
 import re
 import shutil
 import zipfile
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from filelock import FileLock
@@ -29,6 +29,7 @@ class Dataset:
     name: str
     splits: dict[str, Collection]
     folder: Path | None = None
+    validation: dict[str, Collection] = field(default_factory=dict)  # valA and valB, if there are test images as well
 
     def fingerprint(self, part: str = "train") -> str:
         "A hash of the contents of the `train` or `test` images."
@@ -43,6 +44,10 @@ class Dataset:
     def windows(self) -> dict[str, Window]:
         "The window of values of each domain that has deep images."
         return {domain: window for domain in "AB" if (window := self.splits[f"train{domain}"].window)}
+
+    def held_out(self, domain: str) -> Collection | None:
+        "The images of domain A or B that a run may watch itself on."
+        return self.validation.get(f"val{domain}") or self.splits.get(f"test{domain}")
 
     def shown(self, domain: str) -> Collection:
         "The images that samples of domain A or B are taken from."
@@ -131,12 +136,13 @@ def from_folder(folder: Path) -> Dataset:
             if name in found and found[name].other_files:
                 fault += f", only {listed([path.name for path in found[name].other_files], 3)}"
             raise UserError(f"{fault}: expected {_LAYOUT}, and found {holds}.")
+    validation = {name: Folder(path) for name, path in places.items() if name.startswith("val")}
     if not (found.get("testA") or found.get("testB")):
-        found |= {name.replace("val", "test"): Folder(path) for name, path in places.items() if name.startswith("val")}
+        found, validation = found | {name.replace("val", "test"): split for name, split in validation.items()}, {}
     windows = {domain: window_of([found[f"train{domain}"]]) for domain in "AB"}
-    for name, split in found.items():
+    for name, split in (found | validation).items():
         split.window, split.label = windows[name[-1]], split.folder.relative_to(folder).as_posix()
-    return Dataset(folder.name, {name: split for name, split in sorted(found.items()) if split}, folder)
+    return Dataset(folder.name, {name: split for name, split in sorted(found.items()) if split}, folder, {**validation})
 
 # %% ../../nbs/lib/data/07_datasets.ipynb #11d4efda
 SERVER = "https://efrosgans.eecs.berkeley.edu/cyclegan/datasets"

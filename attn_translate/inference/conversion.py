@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['GENERATOR_NAME', 'original_names', 'to_original', 'read_old', 'read_learned', 'generator_from_original',
-           'discriminator_from_original', 'named_direction', 'as_onnx', 'as_pth', 'export']
+           'discriminator_from_original', 'named_direction', 'as_onnx', 'as_pth', 'write_halved', 'export']
 
 # %% ../../nbs/lib/inference/05_conversion.ipynb #4a4725f5
 import io
@@ -24,8 +24,9 @@ from ..config import Direction
 from ..files import PathLike, absolute, write_bytes
 from .models import Model
 from ..jobs import OneWay
-from ..method.networks import Generator, PatchDiscriminator, Residual, ResnetGenerator
+from ..method.networks import Generator, Networks, PatchDiscriminator, Residual, ResnetGenerator
 from ..options import UserError
+from ..storage.weights import write_tensors
 
 # %% ../../nbs/lib/inference/05_conversion.ipynb #c3283858
 def original_names(generator: ResnetGenerator) -> dict[str, str]:
@@ -202,13 +203,29 @@ def as_pth(generator: Generator) -> bytes:
     return file.getvalue()
 
 
+def write_halved(model: Model, path: Path) -> None:
+    "Write all four networks with their kernels in 16 bits, which is how the shipped models are stored."
+    if not model.note:
+        raise UserError("Only a model that was trained here can be written as .safetensors; export to .onnx or .pth.")
+    G, F = model.generators["AtoB"], model.generators["BtoA"]
+    tensors = Networks(G, F, model.discriminators["BtoA"], model.discriminators["AtoB"]).state_dict()
+    write_tensors(path, {name: each.half() if each.ndim == 4 else each for name, each in tensors.items()}, model.note)
+
+
 def export(model: Model, target: PathLike, direction: str | None = None) -> Path:
-    "Write one generator to a new `.onnx` or `.pth` file."
+    "Write one generator to a new `.onnx` or `.pth` file, or the whole model to a new `.safetensors`."
     path = absolute(target)
-    if path.suffix not in (".onnx", ".pth"):
-        raise UserError(f"{path.name} names no format; end it in .onnx, or in .pth for the original CycleGAN code.")
+    if path.suffix not in (".onnx", ".pth", ".safetensors"):
+        raise UserError(
+            f"{path.name} names no format; end it in .onnx, .safetensors, or .pth for the original CycleGAN code."
+        )
     if path.exists():
         raise UserError(f"{path} exists already; remove it, or choose another name.")
+    if path.suffix == ".safetensors":
+        if direction:
+            raise UserError("A .safetensors file holds both directions; leave out direction.")
+        write_halved(model, path)
+        return path
     asked, named = OneWay.parse({"direction": direction}).direction, named_direction(path)
     if asked and named and asked != named:
         raise UserError(f"The name {path.name} says {named}, and the direction is {asked}; change one of them.")

@@ -60,10 +60,10 @@ class Model:
         discriminators: dict[Direction, nn.Module],
         image_size: int,
         device: str = "auto",
-        windows: dict[str, Window] | None = None,  # for the deep images of domain A and B
         architecture: dict[str, Any] | None = None,  # the settings that build such networks
+        note: dict[str, Any] | None = None,  # what its weights file says of the run and of the two domains
     ) -> None:
-        self.windows, self.architecture = windows or {}, architecture or {}
+        self.architecture, self.note = architecture or {}, note or {}
         self.generators, self.discriminators, self.image_size = generators, discriminators, image_size
         self.device = choose_device(device)
         for network in *generators.values(), *discriminators.values():
@@ -90,7 +90,8 @@ class Model:
 
     def window(self, options: Translation) -> Window | None:
         "The window that a deep input goes through."
-        return options.window or self.windows.get(SOURCE[self.direction(options.direction)])
+        stored = self.note.get("windows", {}).get(SOURCE[self.direction(options.direction)])
+        return options.window or (tuple(stored) if isinstance(stored, list) else stored)
 
     def working_size(self, size: tuple[int, int], scale: str | int) -> tuple[int, int]:
         "The width and height at which an image of `size` goes through the generator."

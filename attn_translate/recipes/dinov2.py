@@ -56,23 +56,32 @@ class Dinov2:
         hidden = gelu(self._linear(self._norm(x, f"{name}.norm2"), f"{name}.mlp.fc1"))
         return x + self._linear(hidden, f"{name}.mlp.fc2") * self.weights[f"{name}.layer_scale2.lambda1"]
 
-    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        "The tokens after the second layer, which describe texture, and the last ones: `(n, rows, columns, 384)`."
-        shorter = torch.sym_min(images.shape[2], images.shape[3])
-        grid = [torch.sym_min((PATCHES * side + shorter // 2) // shorter, 16 * PATCHES) for side in images.shape[2:]]
+    def _tokens(self, images: Tensor, grid: list[Any]) -> tuple[Tensor, Tensor]:
         x = self._embedded(images, grid)
         for number in range(self.depth):
             x = self._layer(x, f"encoder.layer.{number}")
             if number == 1:
                 early = x
-        texture, meaning = layer_norm(early.float(), [WIDTH]), normalize(self._norm(x, "layernorm").float(), dim=2)
+        return early.float(), self._norm(x, "layernorm").float()
+
+    def __call__(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        "The tokens after the second layer, which describe texture, and the last ones: `(n, rows, columns, 384)`."
+        shorter = torch.sym_min(images.shape[2], images.shape[3])
+        grid = [torch.sym_min((PATCHES * side + shorter // 2) // shorter, 16 * PATCHES) for side in images.shape[2:]]
+        early, last = self._tokens(images, grid)
+        texture, meaning = layer_norm(early, [WIDTH]), normalize(last, dim=2)
         return texture[:, 1:].unflatten(1, grid), meaning[:, 1:].unflatten(1, grid)
+
+    def class_token(self, images: Tensor) -> Tensor:
+        "`(n, 384)` features of whole square images, resized as the extractor `dinov2` resizes them."
+        resized = interpolate(images.float(), PATCH * PATCHES, mode="bicubic", antialias=True).clamp(-1, 1)
+        return self._tokens(resized, [PATCHES, PATCHES])[1][:, 0]
 
 # %% ../../nbs/lib/recipes/05_dinov2.ipynb #824763fb
 def dinov2_weights() -> dict[str, Tensor]:
     "The weights of `facebook/dinov2-small`."
     sha256 = "ae1e99fcefd534ed978cdeb8326f08030c96e28b7a81ffcbc98a857c84d14be1"
-    folder = hub_folder("facebook/dinov2-small", ["model.safetensors"], "train with preset=small", sha256)
+    folder = hub_folder("facebook/dinov2-small", ["model.safetensors"], "use a model of preset=small", sha256)
     return safetensors.torch.load_file(folder / "model.safetensors")
 
 

@@ -46,7 +46,7 @@ def _higher_cluster(values: Tensor) -> Tensor:
 
 
 def fit_guides(guides: Sequence[Guide], tokens: Sequence[Tensor]) -> None:
-    "Fit the guides of both domains to their `(n, rows, columns, 384)` tokens."
+    "Fit the guides of both domains to their `(n, rows, columns, 384)` tokens; fitted components stay as they are."
     rows = [each.flatten(0, 2) for each in tokens]
     centred = [each - each.mean(0) for each in rows]
     covariances = [each.T @ each / len(each) for each in centred]
@@ -60,8 +60,10 @@ def fit_guides(guides: Sequence[Guide], tokens: Sequence[Tensor]) -> None:
     for guide, each, own, covariance in zip(guides, rows, centred, covariances, strict=True):
         labels = _higher_cluster(own @ towards_foreground).float()
         ridge = torch.linalg.solve(covariance + 1e-3 * torch.eye(WIDTH), own.T @ labels / len(own))
-        guide.weight.copy_(torch.cat([2 * ridge[:, None], axes / variances.clamp(min=1e-6).sqrt()], 1))
-        guide.bias.copy_(-each.mean(0) @ guide.weight)
+        fitted = slice(1 if guide.weight.any() else None)  # a trained generator knows its components by their places
+        weight = torch.cat([2 * ridge[:, None], axes / variances.clamp(min=1e-6).sqrt()], 1)
+        guide.weight[:, fitted] = weight[:, fitted]
+        guide.bias[fitted] = (-each.mean(0) @ guide.weight)[fitted]
         guide.bias[0] += 2 * labels.mean() - 0.5  # a prediction of 1/4 or less is background, and 3/4 foreground
 
 # %% ../../nbs/lib/recipes/06_guide.ipynb #beca7101

@@ -7,7 +7,7 @@ __all__ = ['MEASURES', 'Translated', 'Outlined', 'Detected', 'Measure', 'measure
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -69,6 +69,8 @@ class Measure(NamedTuple):
     of_shapes: Callable[[Outlined], Tensor | None] | None = None
     of_detections: Callable[[Detected], Tensor] | None = None
     beside_shortcuts: bool = True  # whether the report's tables of shortcuts add it to their main measures
+    unit: str = ""
+    better: Literal["lower", "higher", None] = "lower"  # `None` for a number that others are read against
 
 # %% ../../nbs/lib/scoring/04_measures.ipynb #414001fc
 def _noise_damage(batch: Translated) -> Tensor:
@@ -117,21 +119,41 @@ MEASURES: dict[str, Measure] = {
     "fid": _aside("FID", 1),
     "kid": _aside("KID", 4),
     "source_share": _aside("Share still source", 3),
-    "coat_left": _aside("Coat left", 3, of_shapes=_coat_left),
-    "background_change": _aside("Background change", 1, of_shapes=_background_change),
-    "reconstruction_error": Measure("Reconstruction error", 1, lambda batch: batch.reconstruction_error),
-    "noise_damage": _aside("Noise damage", 3, _noise_damage),
-    "border_change": _aside("Border change", 1, lambda batch: border_change(batch.inputs, batch.translations)),
-    "partner_error": Measure("Error against the partner", 1, _partner_error),
-    "attention_on_object": Measure("Attention on the object", 3, of_shapes=_attention_on_object),
-    "object_area": _aside("Area of the object", 3, of_shapes=lambda batch: batch.masks.float().mean((1, 2, 3))),
-    "mask_area": _aside("Area of the learned mask", 3, of_shapes=_mask_area),
-    "mask_overlap": _aside("Its overlap with the true one", 3, of_shapes=_mask_overlap),
-    "source_found": Measure("Source still found", 2, of_detections=lambda batch: _found(batch.source_after)),
-    "target_found": Measure("Target found", 2, of_detections=lambda batch: _found(batch.target_after)),
-    "change_outside_boxes": Measure("Change outside the boxes", 1, of_detections=_change_outside),
-    "attention_in_boxes": Measure("Attention in the boxes", 3, of_detections=_attention_in_boxes),
-    "box_area": _aside("Area of the boxes", 3, of_detections=lambda batch: batch.boxes.float().mean((1, 2, 3))),
+    "coat_left": _aside("Coat left", 3, of_shapes=_coat_left, unit="share"),
+    "background_change": _aside("Background change", 1, of_shapes=_background_change, unit="grey levels"),
+    "reconstruction_error": Measure(
+        "Reconstruction error", 1, lambda batch: batch.reconstruction_error, unit="grey levels"
+    ),
+    "noise_damage": _aside("Noise damage", 3, _noise_damage, unit="grey levels"),
+    "border_change": _aside(
+        "Border change", 1, lambda batch: border_change(batch.inputs, batch.translations), unit="grey levels"
+    ),
+    "partner_error": Measure("Error against the partner", 1, _partner_error, unit="grey levels"),
+    "attention_on_object": Measure(
+        "Attention on the object", 3, of_shapes=_attention_on_object, unit="share", better="higher"
+    ),
+    "object_area": _aside(
+        "Area of the object", 3, of_shapes=lambda batch: batch.masks.float().mean((1, 2, 3)), unit="share", better=None
+    ),
+    "mask_area": _aside("Area of the learned mask", 3, of_shapes=_mask_area, unit="share", better=None),
+    "mask_overlap": _aside("Its overlap with the true one", 3, of_shapes=_mask_overlap, unit="share", better="higher"),
+    "source_found": Measure(
+        "Source still found", 2, of_detections=lambda batch: _found(batch.source_after), unit="share"
+    ),
+    "target_found": Measure(
+        "Target found", 2, of_detections=lambda batch: _found(batch.target_after), unit="share", better="higher"
+    ),
+    "change_outside_boxes": Measure("Change outside the boxes", 1, of_detections=_change_outside, unit="grey levels"),
+    "attention_in_boxes": Measure(
+        "Attention in the boxes", 3, of_detections=_attention_in_boxes, unit="share", better="higher"
+    ),
+    "box_area": _aside(
+        "Area of the boxes",
+        3,
+        of_detections=lambda batch: batch.boxes.float().mean((1, 2, 3)),
+        unit="share",
+        better=None,
+    ),
     "amplified": _aside("Share of amplified failures", 3),
 }
 

@@ -67,7 +67,7 @@ class Run:
         self.path = absolute(path)
         self.weights_file, self.resume_file = self.path / "weights.safetensors", self.path / "resume.safetensors"
         self.config_file, self.metrics_file = self.path / "config.json", self.path / "metrics.json"
-        self.log_file = self.path / "log.jsonl"
+        self.log_file, self.quick_kid_file = self.path / "log.jsonl", self.path / "quick_kid.json"
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -123,6 +123,34 @@ class Run:
         return list(read_json(self.metrics_file)["scores"]) if self.metrics_file.exists() else []
 
     @property
+    def quick_kids(self) -> list[dict[str, Any]]:
+        "The scores in `quick_kid.json`."
+        return list(read_json(self.quick_kid_file)["scores"]) if self.quick_kid_file.exists() else []
+
+    def earlier_file(self, step: int) -> Path:
+        "Where the weights of an earlier step are kept."
+        return self.path / "earlier" / f"step{step:07}.safetensors"
+
+    @property
+    def earlier_steps(self) -> list[int]:
+        "The steps whose weights were kept."
+        names = (path.stem.removeprefix("step") for path in (self.path / "earlier").glob("step*.safetensors"))
+        return sorted(int(name) for name in names if name.isdecimal())
+
+    def weights_at(self, step: int | None) -> Path:
+        "The file with the weights of `step`; `None` means the newest."
+        if step is None or step == self.step:
+            return self.weights_file
+        if step not in self.earlier_steps:
+            kept = ", ".join(map(str, sorted({*self.earlier_steps, self.step})))
+            raise UserError(f"{self.shown} kept no weights of step {step}; choose from {kept}.")
+        return self.earlier_file(step)
+
+    def sample_file(self, step: int) -> Path:
+        "Where the sample picture of a step is."
+        return self.path / "samples" / f"step{step:07}.jpg"
+
+    @property
     def sample(self) -> Path | None:
         "The newest sample picture."
         pictures = (self.path / "samples").glob("step*.jpg")
@@ -138,15 +166,21 @@ class Run:
         if not (self.weights_file.exists() or self.resume_file.exists()) and (self.log or self.scores):
             raise UserError(f"{self.shown} has lost its weights.safetensors; put that back, or choose another run_dir.")
 
-    def add_scores(self, scores: list[dict[str, Any]]) -> None:
-        "Store `scores`, in place of any earlier ones by the same method."
-        write_json(self.metrics_file, {"format_version": FORMAT_VERSION, "scores": merged_scores(self.scores, scores)})
+    def add_scores(self, scores: list[dict[str, Any]], step: int | None = None) -> None:
+        "Store `scores` in place of any by the same method; those of an earlier `step` go beside its weights."
+        path = self.earlier_file(step).with_suffix(".json") if step else self.metrics_file
+        stored = read_json(path)["scores"] if path.exists() else []
+        write_json(path, {"format_version": FORMAT_VERSION, "scores": merged_scores(stored, scores)})
 
     def summary(self) -> str:
         "Where the run is and what it scored, for a person."
         seconds = sum(line["seconds"] for line in self.log[-1:])
         head = f"{self.shown}: {self.step:,} steps in {seconds:,.0f} s; its pictures are in samples/."
-        return "\n".join([head, *map(score_line, self.scores)])
+        kept = ", ".join(map(str, self.earlier_steps))
+        earlier = [f"The weights of steps {kept} are kept too, for the option step."] if kept else []
+        watched = [each for each in self.quick_kids if each["step"] in (*self.earlier_steps, self.step)]
+        quick = [f"Quick KID at step {each['step']}, {score_line(each)}" for each in watched]
+        return "\n".join([head, *earlier, *quick, *map(score_line, self.scores)])
 
     @contextmanager
     def writing(self, wait: float = 0) -> Iterator[None]:

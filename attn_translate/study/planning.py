@@ -17,6 +17,7 @@ from ..config import METHODS, Settings
 from ..data.datasets import ARCHIVES, LARGER_DOMAIN, Dataset, locate, open_dataset
 from ..files import absolute, read_json
 from ..inference.inspection import PICTURED_METHODS
+from ..inference.loading import model_path
 from ..jobs import Evaluation, Scoring, Study, default_extractor
 from ..options import UserError
 from ..resolving import only, read_config, resolve, spelled_out, with_config, without
@@ -71,8 +72,10 @@ def _methods(study: Study, dataset: str) -> list[str]:
 
 def _run_values(shared: dict[str, Any], **own: Any) -> dict[str, Any]:
     "The parameters of one run, which hold from any folder and whatever becomes of the file of settings."
-    values = without(spelled_out(shared | own), {"run_dir"})
-    return values | {name: str(absolute(values[name])) for name in ("data_dir", "init") if name in values}
+    final_weights_only = {"keep_weights": 0, "quick_kid": False}  # a study never picks by score
+    values = final_weights_only | without(spelled_out(shared | own), {"run_dir"})
+    places = {"data_dir": absolute, "init": model_path}
+    return values | {name: str(place(values[name])) for name, place in places.items() if name in values}
 
 
 def _job(study: Study, values: dict[str, Any], dataset: Dataset | None, weights: str | None) -> Job:

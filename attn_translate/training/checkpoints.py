@@ -36,11 +36,15 @@ class TrainingState:
         self.step += 1
         self.sums = {name: self.sums[name] + value for name, value in losses.items()} if self.sums else losses
 
+    def means(self) -> dict[str, float]:
+        "Each loss term's mean since the last line."
+        return {name: total.item() / (self.step - self.logged) for name, total in sorted(self.sums.items())}
+
     def write_line(self, run: Run, lr: float) -> None:
         "Append the mean losses to the log, and start anew."
-        means = {name: total.item() / (self.step - self.logged) for name, total in sorted(self.sums.items())}
+        line = {"step": self.step, "seconds": round(self.seconds, 3), "lr": lr} | self.means()
         with writing_to(run.log_file), run.log_file.open("a") as file:
-            file.write(json.dumps({"step": self.step, "seconds": round(self.seconds, 3), "lr": lr} | means) + "\n")
+            file.write(json.dumps(line) + "\n")
             file.flush()
             os.fsync(file.fileno())
         self.logged, self.sums = self.step, {}
