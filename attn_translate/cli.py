@@ -8,6 +8,7 @@ import argparse
 import gc
 import json
 import os
+import signal
 import sys
 from collections.abc import Sequence
 from typing import Any, NoReturn
@@ -59,11 +60,16 @@ def _translate(model: str, source: str, target: str, **values: Any) -> None:
 
     gc.freeze()
     gc.enable()
-    with running_on(machine) as device:
-        written, failed = translate_files(load(model, str(device), step), source, target, **values)
-    print(f"Wrote {written[0] if len(written) == 1 else f'{len(written)} files in {target}'}.", file=sys.stderr)
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that a half-written file is removed
+    try:
+        with running_on(machine) as device:
+            written, failed = translate_files(load(model, str(device), step), source, target, **values)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    if written:
+        print(f"Wrote {written[0] if len(written) == 1 else f'{len(written)} files in {target}'}.", file=sys.stderr)
     if failed:
-        raise UserError(f"These were not translated: {'; '.join(failed)}.")
+        raise UserError("\n".join(f"Can't translate {fault}." for fault in failed))
 
 
 def _export(model: str, target: str, direction: str | None = None, step: int | None = None) -> None:
@@ -93,7 +99,7 @@ _COMMANDS: dict[str, tuple[Any, str, dict[str, str], list[type[Options]]]] = {
     "translate": (
         _translate,
         "translate a file or a tree",
-        _MODEL | {"source": "an image or a folder", "target": "where the results go"},
+        _MODEL | {"source": "an image, a video or a folder", "target": "where the results go"},
         [ConfigFile, FileTranslation, WeightsChoice, Machine],
     ),
     "export": (

@@ -2,7 +2,7 @@
 
 # %% auto #0
 __all__ = ['Scoring', 'FolderScoring', 'RunFolder', 'WeightsChoice', 'Evaluation', 'Comparing', 'OneWay', 'Translation',
-           'FileTranslation', 'Timing', 'Benchmark', 'default_extractor', 'Reporting', 'Study']
+           'FileTranslation', 'Playing', 'Timing', 'Benchmark', 'default_extractor', 'Reporting', 'Study']
 
 # %% ../nbs/lib/03_jobs.ipynb #6c0fcbec
 import math
@@ -92,6 +92,7 @@ class Translation(OneWay):
     detail: bool = Field(
         True, description="apply an editing model's change to the full-size pixels; false enlarges its result"
     )
+    strength: float = Field(1.0, ge=0, le=1, description="how much of the change is made, from 0 (the input) to 1")
     window: Literal["full"] | tuple[float, float] | None = Field(
         None,
         description="LOW,HIGH: the values of a deep image that are black and white, or full; by default the model's",
@@ -119,11 +120,25 @@ class Translation(OneWay):
 class FileTranslation(Translation):
     "How files are translated."
 
-    format: Literal["png", "jpg", "webp"] = Field("png", description="png, jpg or webp")
+    format: Literal["auto", "png", "jpg", "webp", "tif"] = Field(
+        "auto", description="png, jpg, webp or tif for images; auto is png unless that would lose depth or frames"
+    )
+    gps: bool = Field(False, description="keep the place where a photo or a video was taken")
     attention: bool = Field(False, description="also write each input under its attention map")
     overwrite: bool = Field(False, description="replace files in the way; an input is never replaced")
 
 # %% ../nbs/lib/03_jobs.ipynb #094d824a
+class Playing(OneWay, WeightsChoice):
+    "What the translate notebook starts with."
+
+    model: str = Field("horse2zebra", min_length=1)
+    source: str = Field("docs/horse.jpg", min_length=1)
+    target: str | None = Field(None, min_length=1)
+    strength: float = Field(1.0, ge=0, le=1)
+    layer: str | None = None
+    overwrite: bool = False
+
+
 class Timing(Options):
     "How long is measured."
 

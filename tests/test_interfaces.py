@@ -42,6 +42,17 @@ def test_a_mistyped_parameter_stops_the_notebook(tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+def test_the_translate_notebook_saves_what_the_command_does(tiny_run, dataset, tmp_path):
+    model, source = str(tiny_run.path), str(dataset / "testB/0.png")
+    values = {"direction": "BtoA", "strength": 0.5}
+    given = values | {"model": model, "source": source, "target": str(tmp_path / "notebook.png"), "layer": "down1"}
+    executed = papermill.execute_notebook(ROOT / "nbs/translate.ipynb", tmp_path / "out.ipynb", given)
+    assert main(["translate", model, source, str(tmp_path / "command.png"), *flags(**values)]) == 0
+    assert (tmp_path / "notebook.png").read_bytes() == (tmp_path / "command.png").read_bytes()
+    kinds = {kind for cell in executed.cells for output in cell.get("outputs", []) for kind in output.get("data", {})}
+    assert kinds >= {"image/jpeg", "application/vnd.jupyter.widget-view+json"}
+
+
 def test_the_benchmark_notebook_runs(tmp_path):
     executed = papermill.execute_notebook(
         ROOT / "nbs/benchmark.ipynb", tmp_path / "out.ipynb", TINY | {"rounds": 1, "files": 0}

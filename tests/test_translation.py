@@ -75,7 +75,7 @@ def test_tiles_match_the_whole(model, rows, columns, tile):
 )
 def test_no_two_inputs_share_an_output(names, overlays, random):
     pages = {Path(stem + suffix): random.choice([1, 1, 2]) for stem, suffix in sorted(names)}
-    outputs = output_names(pages, ".png", overlays)
+    outputs = output_names(pages, {path: random.choice([".png", ".png", ".tif"]) for path in pages}, overlays)
     folded = [str(name).casefold() for each in outputs.values() for page in each for name in page]
     assert len(set(folded)) == len(folded) == sum(pages.values()) * (1 + overlays)
 
@@ -119,7 +119,7 @@ def photos(tmp_path):
     return folder
 
 
-@pytest.mark.parametrize("kind", ["png", "jpg", "webp"])
+@pytest.mark.parametrize("kind", ["png", "jpg", "webp", "tif"])
 @pytest.mark.parametrize("change", ["model", "direction", "scale", "source", "pixels", "caption"])
 def test_only_the_same_untouched_result_is_replaced(model, tiny_run, photos, tmp_path, kind, change):
     out, options = tmp_path / "out", {"format": kind}
@@ -134,7 +134,7 @@ def test_only_the_same_untouched_result_is_replaced(model, tiny_run, photos, tmp
         Image.new("RGB", (24, 20)).save(photos / "a.png")
     elif change == "pixels":
         with Image.open(result) as image:
-            image.rotate(180).save(result, exif=image.getexif())
+            image.rotate(180).save(result, exif=image.getexif().tobytes())
     elif change == "caption":
         result.write_bytes(result.read_bytes() + b"a caption")
     else:
@@ -167,9 +167,9 @@ def test_nothing_is_left_out_silently(model, photos, tmp_path, capsys):
     frames[0].save(photos / "raw.NEF", "TIFF")
     for name in "clip.mov", "notes.txt":
         (photos / name).touch()
-    written, failed = translate_files(model, photos, tmp_path / "out")
+    written, failed = translate_files(model, photos, tmp_path / "out", format="png")
     assert len(written) == 8 and "notes.txt" in capsys.readouterr().err
-    assert len(failed) == 2 and "clip.mov (a video" in failed[0] and "raw.NEF (a raw photo" in failed[1]
+    assert len(failed) == 2 and "clip.mov (Invalid data" in failed[0] and "raw.NEF (a raw photo" in failed[1]
     for name in "stack", "moving":
         for page, frame in enumerate(frames, 1):
             assert read_image(tmp_path / f"out/{name}.page{page}.png").tobytes() == model.translate(frame).tobytes()
@@ -180,7 +180,8 @@ def test_nothing_is_left_out_silently(model, photos, tmp_path, capsys):
 def test_mps_is_driven_from_one_thread(tiny_run, photos, tmp_path, monkeypatch):
     model, threads = load(tiny_run, "cpu"), set()
     model.device = torch.device("mps")
-    monkeypatch.setattr(model, "_edit", lambda *_: None)
+    monkeypatch.setattr(model, "edit", lambda *_: None)
+    monkeypatch.setattr(model, "extra_inputs", lambda *_: [])
     monkeypatch.setattr(model, "generate", lambda x, _: threads.add(threading.current_thread()) or x)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 4)
     monkeypatch.setattr(torch, "set_num_threads", lambda _: None)

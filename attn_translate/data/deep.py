@@ -60,8 +60,8 @@ class DeepImage:
         usual = distinct[(low - 3 * (high - low) <= distinct) & (distinct <= high + 3 * (high - low))]
         return Extent(float(usual[0]), float(usual[-1]), self.white, bool(self.info.get("icc_profile")))
 
-    def to_8_bits(self, window: Window | None) -> Image.Image:
-        "The image through `window`. Without one, it has to fill its range."
+    def limits(self, window: Window | None) -> tuple[float, float]:
+        "The values that are black and white under `window`. Without one, the image has to fill its range."
         extent = self.extent()
         values = f"its values run from {extent.low:g} to {extent.high:g}"
         fix = "convert it to 8 bits, or translate it with window=LOW,HIGH"
@@ -70,6 +70,11 @@ class DeepImage:
         low, high = window if isinstance(window, tuple) else (0, self.white or 1)
         if extent.low < extent.high and (extent.high <= low or extent.low >= high):
             raise UserError(f"{values}, all outside the window from {low:g} to {high:g}; {fix}")
+        return low, high
+
+    def to_8_bits(self, window: Window | None) -> Image.Image:
+        "The image through `window`."
+        low, high = self.limits(window)
         pixels = ((self.values.astype(np.float32) - low) * (255 / (high - low))).round().clip(0, 255).astype(np.uint8)
         image = Image.fromarray(pixels[..., 0] if pixels.shape[2] == 1 else pixels)
         if self.alpha:

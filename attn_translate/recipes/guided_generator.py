@@ -165,8 +165,8 @@ class GuidedGenerator(Generator):
         image = factor * x + shift
         return Trace(image, features) if mask is None else blended(x, image, mask)._replace(features=features)
 
-    def gain_and_shift(self, x: Tensor) -> Tensor:
-        factor, shift, mask, _ = self._edit(x, *self.extra_inputs(x))
+    def gain_and_shift(self, x: Tensor, *extra: Tensor) -> Tensor:
+        factor, shift, mask, _ = self._edit(x, *(extra or self.extra_inputs(x)))
         return torch.cat([widen(factor) - 1, widen(shift)], 1) * (1 if mask is None else mask)
 
 # %% ../../nbs/lib/recipes/08_guided_generator.ipynb #29d1b14b

@@ -72,7 +72,7 @@ def _methods(study: Study, dataset: str) -> list[str]:
 
 def _run_values(shared: dict[str, Any], **own: Any) -> dict[str, Any]:
     "The parameters of one run, which hold from any folder and whatever becomes of the file of settings."
-    final_weights_only = {"keep_weights": 0, "quick_kid": False}  # a study never picks by score
+    final_weights_only: dict[str, Any] = {"keep_weights": 0, "quick_kid": False}  # a study never picks by score
     values = final_weights_only | without(spelled_out(shared | own), {"run_dir"})
     places = {"data_dir": absolute, "init": model_path}
     return values | {name: str(place(values[name])) for name, place in places.items() if name in values}
