@@ -1,6 +1,9 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 
+# The install compiles nothing, so each module must be allowed to keep its bytecode when it is first imported.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install demo report test
 
 install: .venv/installed

@@ -67,7 +67,7 @@ def random_resnet(monkeypatch):
     "Puts a ResNet-18 with seeded weights in the place of the downloaded one."
     torch.manual_seed(0)
     resnet = torchvision.models.resnet18().eval()
-    monkeypatch.setattr("attn_translate.recipes.discriminators.pretrained_resnet", lambda: resnet)
+    monkeypatch.setattr("attn_translate.recipes.discriminators.resnet_weights", resnet.state_dict)
     return resnet
 
 

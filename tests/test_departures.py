@@ -186,7 +186,7 @@ def test_only_the_first_step_needs_the_backbones_source(random_resnet, dataset, 
     monkeypatch.setattr("attn_translate.training.loop.save", save_and_stop)
     with pytest.raises(KeyboardInterrupt):
         train(**values, run_dir=tmp_path / "broken")
-    monkeypatch.delattr("attn_translate.recipes.discriminators.pretrained_resnet")
+    monkeypatch.delattr("attn_translate.recipes.discriminators.resnet_weights")
     assert_identical(whole, train(**values, run_dir=tmp_path / "broken"))
     onward = train(**values | {"steps": 1}, init=whole, run_dir=tmp_path / "onward")
     torch.testing.assert_close(weights(onward)["D_X.backbone.stem.weight"], random_resnet.conv1.weight.detach())

@@ -42,6 +42,7 @@ class _PictureTrack:
         turn = first.side_data.get("DISPLAYMATRIX")
         self.matrix = np.frombuffer(bytes(turn), np.int32) if turn else np.eye(3, dtype=np.int32)
         self.size, self.rate = (first.width, first.height), stream.guessed_rate or 25
+        self.clock = "dts" if stream.container.format.name == "avi" else "pts"  # an AVI stores no times of showing
         self.last: int | None = None  # the time stamp of the frame before
         self.stream = result.add_stream(encoder[0], Fraction(self.rate), encoder[1])
         codec, aspect = self.stream.codec_context, Fraction(stream.sample_aspect_ratio or 1)
@@ -55,13 +56,16 @@ class _PictureTrack:
 
     def pixels(self, frame: Any) -> NDArray[np.uint8]:
 
-        return upright(frame.reformat(*self.size, "rgb24").to_ndarray(), self.matrix)
+        from av.video.reformatter import Interpolation
+
+        unbiased = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT  # else darker
+        return upright(frame.reformat(*self.size, "rgb24", interpolation=unbiased).to_ndarray(), self.matrix)
 
     def encoded(self, frame: Any, image: Image.Image, start: float) -> Any:
         codec = self.stream.codec_context
         new = frame.from_image(image.convert("RGB"))
         new = new.reformat(format=codec.pix_fmt, dst_colorspace=codec.colorspace, dst_color_range=codec.color_range)
-        pts = None if frame.pts is None else frame.pts - round(start / codec.time_base)
+        pts = None if (time := getattr(frame, self.clock)) is None else time - round(start / codec.time_base)
         if self.last is not None and (pts is None or pts <= self.last):  # some old formats give no usable times
             pts = self.last + max(1, round(1 / self.rate / codec.time_base))
         new.pts = self.last = pts or 0
@@ -74,7 +78,8 @@ def _other_tracks(clip: Any, result: Any, sound_encoder: str) -> dict[int, tuple
     kept = {}
     for stream in *clip.streams.audio, *clip.streams.subtitles:
         codec = stream.codec_context
-        if codec and codec.codec.canonical_name in result.supported_codecs:
+        name = codec.codec.canonical_name if codec else ""
+        if name in result.supported_codecs and not (name.startswith("pcm_") and result.format.name == "mp4"):
             kept[stream.index] = result.add_stream_from_template(stream), True
         elif codec and stream.type == "audio":
             layout = {1: "mono", 6: "5.1"}.get(codec.layout.nb_channels, "stereo")

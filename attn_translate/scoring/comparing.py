@@ -21,9 +21,9 @@ from ..inference.loading import load
 from ..inference.stamps import Stamp, read_stamp
 from ..jobs import Comparing
 from ..options import UserError, listed
-from .evaluation import find_dataset
 from .score_tables import LEGEND, how_scored, measure_rows
 from ..speed.hardware import running_on
+from ..storage.finding import find_dataset
 from ..storage.runs import Run, images_scored
 
 # %% ../../nbs/lib/scoring/10_comparing.ipynb #2c9ba350

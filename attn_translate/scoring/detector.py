@@ -20,7 +20,7 @@ from ..data.images import to_bytes
 from ..download import hub_folder
 from ..inference.models import Model
 from ..options import UserError, suggest
-from .extractors import normalised
+from .extractors import IMAGENET, normalised
 from .measures import Detected, measured
 from .shortcuts import as_saved
 from ..speed.hardware import choose_dtype, keep_freed_memory
@@ -77,7 +77,7 @@ class Detector:
         "For each domain, where its class is in each image, as `(n, 1, h, w)` booleans."
         x = interpolate(images.to(self.device).float(), DETECTOR_SIDE, mode="bilinear", antialias=True)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.bf16):
-            guesses = self.network(normalised(x, (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)))
+            guesses = self.network(normalised(x, *IMAGENET))
         chances, boxes = guesses.logits.float().softmax(-1).cpu(), guesses.pred_boxes.float().cpu()
         return {
             domain: box_masks(boxes, chances[..., self.labels[name]] > THRESHOLD, images.shape[-1])
