@@ -49,7 +49,7 @@ class _Block(nn.Module):
         total: Tensor = self.second(self.first(x).relu_()) + self.around(x)
         return total.relu_()
 
-# %% ../../nbs/lib/recipes/02_discriminators.ipynb #4932c1c5
+# %% ../../nbs/lib/recipes/02_discriminators.ipynb #eb47e0b7
 class Backbone(nn.Module):
     "Images from -1 to 1 in, features at 1/4, 1/8 and 1/16 of their side out."
 
@@ -65,7 +65,7 @@ class Backbone(nn.Module):
         self.stages = nn.ModuleList(nn.Sequential(_Block(max(64, c // 2), c), _Block(c, c)) for c in self.CHANNELS)
 
     def forward(self, images: Tensor) -> list[Tensor]:
-        x = max_pool2d(self.stem((images - self.mean) / self.spread).relu_(), 3, stride=2, padding=1)
+        x = max_pool2d(self.stem((images - self.mean) / self.spread), 3, stride=2, padding=1).relu_()
         return [x := stage(x) for stage in self.stages]
 
     def take(self, resnet: Mapping[str, Tensor]) -> None:
