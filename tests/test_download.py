@@ -67,4 +67,4 @@ def test_a_proxy_that_refuses(tmp_path):
     proxy.shutdown()
     proxy.server_close()
     assert ended.returncode == 1 and "Traceback" not in ended.stderr
-    assert re.search(r"Can't download timm/resnet18.*any proxy, or set discriminator=patch", ended.stderr)
+    assert re.search(r"Can't download timm/resnet18.*any proxy, .* or set discriminator=patch", ended.stderr)

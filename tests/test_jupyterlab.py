@@ -63,7 +63,7 @@ def test_training_and_scoring_with_edits(notebook, dataset, tmp_path):
     assert Run(tmp_path / "runs/b").settings.attention_weight == 1
     assert "already finished" in train.run("mine = 3", train.work)
 
-    evaluate, printed = notebook("evaluate"), re.search(r"(\S+): 2 steps", shown)[1]
+    evaluate, printed = notebook("evaluate"), re.search(r"^(\S+): 2 steps", shown, re.MULTILINE)[1]
     shown = evaluate.run(evaluate.imports, evaluate.given(run_dir=printed), evaluate.work, evaluate.work)
     assert shown.count("Coat left") == shown.count("<image>") == 2
     assert not list((tmp_path / "nbs").iterdir())

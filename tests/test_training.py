@@ -103,7 +103,9 @@ def test_a_full_disk_keeps_the_last_state(recipe, tmp_path, monkeypatch):
 
 def test_a_non_finite_loss_keeps_the_last_good_state(recipe, tmp_path, monkeypatch):
     step = TunedTrainer.step
-    monkeypatch.setattr(TunedTrainer, "step", lambda self, x, y, n: step(self, x * torch.nan if n == 9 else x, y, n))
+    monkeypatch.setattr(
+        TunedTrainer, "step", lambda self, x, y, n, guides: step(self, x * torch.nan if n == 9 else x, y, n, guides)
+    )
     with pytest.raises(UserError, match=r"non-finite by step 10.*from step 5"):
         train(**recipe, run_dir=tmp_path / "run")
     assert all(value.isfinite().all() for value in weights(tmp_path / "run").values())

@@ -29,12 +29,14 @@ def write_clip(path, times=range(10), codec="libx264", sound="aac", scene=SCENE,
         clip.metadata.update(tags)
         height, width, _ = scene.shape
         video = clip.add_stream(codec, 25, {"crf": "0"}, width=width, height=height, bit_rate=10**7)
-        video.pix_fmt, video.codec_context.colorspace = "yuv444p" if width % 2 else "yuv420p", matrix
+        video.codec_context.pix_fmt, video.codec_context.colorspace = "yuv444p" if width % 2 else "yuv420p", matrix
         if turn:
             video.set_display_rotation(*turn)
         audio = clip.add_stream(sound, 44100, layout="mono", bit_rate=64000)
         for time in times:
-            frame = av.VideoFrame.from_ndarray(scene).reformat(format=video.pix_fmt, dst_colorspace=matrix)
+            frame = av.VideoFrame.from_ndarray(scene).reformat(
+                format=video.codec_context.pix_fmt, dst_colorspace=matrix
+            )
             frame.pts, frame.time_base = time, Fraction(1, 25)
             clip.mux(video.encode(frame))
         wave = np.sin(np.arange(1764 * (max(times) + 1)) * 2 * np.pi * 440 / 44100).astype(np.float32) / 2
@@ -127,6 +129,7 @@ def test_an_interrupted_video_leaves_nothing(tiny_run, tmp_path, monkeypatch, nu
         return image
 
     monkeypatch.setattr(Steady, "__call__", interrupted)
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job starts out ignoring it
     assert main(["translate", str(tiny_run.path), str(source), str(tmp_path / "b.mp4")]) > 128
     assert contents(tmp_path) == before
 
@@ -141,7 +144,8 @@ def test_a_guided_model_holds_a_still_scene_and_follows_a_cut(random_dinov2, dat
 
 
 def test_frames_are_translated_as_images_are(model, tmp_path):
-    translate_files(model, source := write_clip(tmp_path / "a.mp4"), tmp_path / "b.mp4", attention=True)
+    source = write_clip(tmp_path / "a.mp4", scene=SCENE[1:, 1:].copy())  # odd sides keep the colours' resolution
+    translate_files(model, source, tmp_path / "b.mp4", attention=True)
     first = Image.fromarray(frames(source)[0].astype(np.uint8))
     for name, expected in ("b.mp4", model.translate(first)), ("b.attention.mp4", model.attention(first)):
         found = frames(tmp_path / name)[0]

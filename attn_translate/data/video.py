@@ -26,7 +26,7 @@ def upright(pixels: NDArray[np.uint8], matrix: NDArray[np.int32]) -> NDArray[np.
     turned, rightwards, downwards = (pixels.swapaxes(0, 1), c, b) if abs(b) > abs(a) else (pixels, a, d)
     return turned[:: -1 if downwards < 0 else 1, :: -1 if rightwards < 0 else 1]
 
-# %% ../../nbs/lib/data/12_video.ipynb #a25bd837
+# %% ../../nbs/lib/data/12_video.ipynb #3942ea23
 _H264 = "libx264", {"crf": "18", "preset": "veryfast"}
 _VP9 = "libvpx-vp9", {"crf": "24", "b": "0", "deadline": "realtime", "cpu-used": "6"}
 CONTAINERS = {  # FFmpeg's name, the video's encoder, and one for sound that can't be copied
@@ -55,7 +55,6 @@ class _PictureTrack:
         codec.thread_type = "FRAME"
 
     def pixels(self, frame: Any) -> NDArray[np.uint8]:
-
         from av.video.reformatter import Interpolation
 
         unbiased = Interpolation.BILINEAR | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT  # else darker
