@@ -19,7 +19,7 @@ from .jobs import Comparing, Evaluation, FileTranslation, FolderScoring, OneWay,
 from .options import Options, UserError, suggest
 from .resolving import ConfigFile, with_config
 
-# %% ../nbs/lib/90_cli.ipynb #6feb3454
+# %% ../nbs/lib/90_cli.ipynb #432fc8b9
 def _train(**values: Any) -> None:
     from attn_translate.training.train import train
 
@@ -85,7 +85,7 @@ def _benchmark(**values: Any) -> None:
     check_and_time(**values)
 
 
-_MODEL = {"model": "horse2zebra, a run folder, its weights.safetensors, or a .pth file of the original CycleGAN code"}
+_MODEL = {"model": "a shipped model such as horse2zebra, a run folder, a weights file, or an original CycleGAN .pth"}
 _COMMANDS: dict[str, tuple[Any, str, dict[str, str], list[type[Options]]]] = {
     "train": (_train, "train a model, or go on with one", {}, [ConfigFile, Settings]),
     "evaluate": (_evaluate, "score a finished run", {"run": "the run folder"}, [ConfigFile, Evaluation]),

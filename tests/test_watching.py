@@ -81,7 +81,7 @@ def test_the_quick_kid_is_that_of_score_and_changes_no_weight(random_dinov2, dat
     translate_files(load(run, step=2), dataset / "valA", tmp_path / "out", precision="fp32")
     how = {"extractor": "dinov2", "extractor_weights": random_dinov2, "precision": "fp32", "image_size": 16}
     assert run.quick_kids[0]["kid"] == pytest.approx(score(tmp_path / "out", dataset / "valB", **how)["kid"], rel=1e-3)
-    assert "Quick KID at step 2, AtoB (dinov2, protocol quick, 16 px, 4 against 4 images)" in run.summary()
+    assert "Quick KID by step, AtoB (dinov2, protocol quick, 16 px, 4 against 4 images)" in run.summary()
 
     (dataset / "valA/0.png").write_bytes(b"")
     assert train(**values, quick_kid=True, run_dir=tmp_path / "broken").finished

@@ -47,10 +47,20 @@ def merged_scores(old: list[dict[str, Any]], new: list[dict[str, Any]]) -> list[
     "Both lists, where a new score takes the place of an old one by the same method."
     return list({(score["extractor"], score["protocol"], score["direction"]): score for score in old + new}.values())
 
-# %% ../../nbs/lib/storage/03_runs.ipynb #2674cce1
+# %% ../../nbs/lib/storage/03_runs.ipynb #9b3312a0
 def images_scored(score: dict[str, Any]) -> str:
     "How many images a score rests on, and how many they were held against."
     return " against ".join(str(score[name]) for name in ("images", "reference_images") if name in score)
+
+
+def _quick_kid_lines(scores: list[dict[str, Any]]) -> list[str]:
+    lines = []
+    for way in dict.fromkeys(score["direction"] for score in scores):
+        own = [score for score in scores if score["direction"] == way]
+        how = f"{own[0]['extractor']}, protocol quick, {own[0]['image_size']} px, {images_scored(own[0])} images"
+        by_step = ", ".join(f"{score['kid']:.3g} at {score['step']}" for score in own)
+        lines += [f"Quick KID by step, {way} ({how}):", f"  {by_step}"]
+    return lines
 
 
 def score_line(score: dict[str, Any]) -> str:
@@ -59,7 +69,7 @@ def score_line(score: dict[str, Any]) -> str:
     measures = (f"{name} {value:.4g}" for name, value in score.items() if isinstance(value, float))
     return f"{score['direction']} ({how}): {', '.join(measures)}"
 
-# %% ../../nbs/lib/storage/03_runs.ipynb #a3fb544c
+# %% ../../nbs/lib/storage/03_runs.ipynb #9c85d6de
 class Run:
     "A run folder. It can be given wherever a path is taken."
 
@@ -179,8 +189,7 @@ class Run:
         kept = ", ".join(map(str, self.earlier_steps))
         earlier = [f"The weights of steps {kept} are kept too, for the option step."] if kept else []
         watched = [each for each in self.quick_kids if each["step"] in (*self.earlier_steps, self.step)]
-        quick = [f"Quick KID at step {each['step']}, {score_line(each)}" for each in watched]
-        return "\n".join([head, *earlier, *quick, *map(score_line, self.scores)])
+        return "\n".join([head, *earlier, *_quick_kid_lines(watched), *map(score_line, self.scores)])
 
     @contextmanager
     def writing(self, wait: float = 0) -> Iterator[None]:
