@@ -16,6 +16,7 @@ from attn_translate.config import METHODS
 from attn_translate.data.datasets import open_dataset
 from attn_translate.download import hub_folder
 from attn_translate.inference.conversion import export
+from attn_translate.inference.loading import model_path
 from attn_translate.inference.models import Model
 from attn_translate.inference.tiling import translate_tiled
 from attn_translate.inference.translation import translate_files
@@ -196,3 +197,12 @@ def test_a_frozen_network_with_another_hash_is_refused(tmp_path, monkeypatch):
 def test_another_generator_names_the_preset_to_start_from():
     with pytest.raises(UserError, match="preset=small"):
         resolve(dataset="photos", generator="edit")
+
+
+@pytest.mark.parametrize(("name", "kept"), [("apple2orange", True), ("horse2zebra", True), ("maps", False)])
+def test_a_shipped_model_is_small_and_translates_both_ways(name, kept, random_dinov2):
+    model, x = load(name, "cpu"), noise(3, 32, 32)
+    assert model_path(name).stat().st_size < 5e6 and model.note["step"] == model.note["settings"]["steps"]
+    for direction, generator in model.generators.items():
+        generator.guide.bias[0] = -100  # no foreground anywhere
+        assert torch.allclose(model.translate(x, direction, scale="native"), x) == kept
