@@ -19,7 +19,7 @@ from .jobs import Comparing, Evaluation, FileTranslation, FolderScoring, OneWay,
 from .options import Options, UserError, suggest
 from .resolving import ConfigFile, with_config
 
-# %% ../nbs/lib/90_cli.ipynb #432fc8b9
+# %% ../nbs/lib/90_cli.ipynb #09aff3a6
 def _train(**values: Any) -> None:
     from attn_translate.training.train import train
 
@@ -67,7 +67,8 @@ def _translate(model: str, source: str, target: str, **values: Any) -> None:
     finally:
         signal.signal(signal.SIGTERM, before)
     if written:
-        print(f"Wrote {written[0] if len(written) == 1 else f'{len(written)} files in {target}'}.", file=sys.stderr)
+        what = written[0] if len(written) == 1 else f"{len(written)} files in {os.path.commonpath(written)}"
+        print(f"Wrote {what}.", file=sys.stderr)
     if failed:
         raise UserError("\n".join(f"Can't translate {fault}." for fault in failed))
 
