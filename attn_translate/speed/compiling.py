@@ -25,7 +25,7 @@ def worth_compiling(settings: Settings, device: torch.device) -> bool:
         return settings.tuned and device.type == "cpu" and (settings.steps or 0) * (0.02 + 0.23 * work) > cost
     return settings.compile == "on"
 
-# %% ../../nbs/lib/speed/04_compiling.ipynb #25b1bc0c
+# %% ../../nbs/lib/speed/04_compiling.ipynb #baa20c62
 def _padding_gradient(gradient: Tensor, x: Tensor, padding: list[int]) -> Tensor:
     for before, after in padding[:2], padding[2:]:
         side = gradient.shape[3] - before - after
@@ -41,7 +41,7 @@ def _enlarging_gradient(gradient: Tensor, size: list[int], shape: list[int], ali
         for old, new in zip(shape[2:], size, strict=True)
     )
     last = (rows @ gradient.permute(0, 2, 3, 1).flatten(2)).unflatten(2, (size[1], -1))  # channels stay last
-    return (columns @ last).permute(0, 3, 1, 2)
+    return torch.matmul(columns, last).permute(0, 3, 1, 2)
 
 
 SPELLED_OUT: dict[Any, Callable[..., Tensor]] = {
