@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['by_name', 'settings_table', 'score_tables', 'comparison_sheet', 'compare']
 
-# %% ../../nbs/lib/scoring/10_comparing.ipynb #fd266405
+# %% ../../nbs/lib/scoring/10_comparing.ipynb #e7125edc
 import os
 from collections import defaultdict
 from typing import Any
@@ -21,10 +21,10 @@ from ..inference.loading import load
 from ..inference.stamps import Stamp, read_stamp
 from ..jobs import Comparing
 from ..options import UserError, listed
-from .score_tables import LEGEND, how_scored, measure_rows
+from .score_tables import LEGEND, measure_rows
 from ..speed.hardware import running_on
 from ..storage.finding import find_dataset
-from ..storage.runs import Run, images_scored
+from ..storage.runs import Run, how_scored, images_scored
 
 # %% ../../nbs/lib/scoring/10_comparing.ipynb #2c9ba350
 def by_name(runs: list[Run]) -> dict[str, Run]:
