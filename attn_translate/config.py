@@ -122,7 +122,7 @@ class Machine(Options):
     device: str = Field("auto", pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$", description="auto, cpu, mps, cuda or cuda:N")
     threads: int = Field(0, ge=0, le=1024, description="CPU threads; 0 leaves the choice to torch")
 
-# %% ../nbs/lib/02_config.ipynb #2b636307
+# %% ../nbs/lib/02_config.ipynb #2c8b30c5
 class Settings(Machine):
     "Everything that decides a training run. Make one with `resolve`."
 
@@ -205,7 +205,7 @@ class Settings(Machine):
     compile: Literal["auto", "on", "off"] = Field(
         "auto", description="auto, on or off; auto compiles where that repays"
     )
-    cuda_graphs: bool = Field(False, description="replay the passes as CUDA graphs; not yet tried on a GPU")
+    cuda_graphs: bool = Field(True, description="on a GPU, replay the tuned step's passes as CUDA graphs")
     log_every: int = Field(100, ge=1, description="steps between lines of the log")
     checkpoint_every: int = Field(1000, ge=1, description="steps between saves and sample pictures")
     keep_weights: int = Field(8, ge=0, le=1000, description="how many earlier weights are kept, spread over the run")

@@ -4,8 +4,9 @@ import pytest
 import torch
 from support import GUIDED, SMALL, TINY, losses, noise, signal_at, torchrun
 
-from attn_translate import evaluate, load, train
+from attn_translate import UserError, evaluate, load, train
 from attn_translate.config import Machine
+from attn_translate.recipes.catalogue import TERMS
 from attn_translate.speed.hardware import running_on
 from attn_translate.storage.runs import Run
 from attn_translate.training.checkpoints import Stopped
@@ -31,7 +32,7 @@ def test_a_run_follows_the_plain_one(recipe, values, graphs, tmp_path, random_re
 
 
 def test_a_guided_run_follows_the_plain_one(dataset, tmp_path, random_dinov2):
-    values = GUIDED | {"dataset": dataset, "steps": 2, "log_every": 1}
+    values = GUIDED | {"dataset": dataset, "steps": 3, "log_every": 1}
     on_gpu = train(**values | {"device": "cuda"}, precision="fp32", run_dir=tmp_path / "gpu")
     assert_follows(on_gpu, train(**values, tuned=False, run_dir=tmp_path / "plain"))
 
@@ -74,3 +75,11 @@ def test_scores(recipe, tmp_path, mean_colour):
     on_gpu, on_cpu = (evaluate(run, device=device, results_dir=tmp_path / device)[0] for device in ("cuda", "cpu"))
     for measure in "fid", "kid", "source_share", "noise_damage":
         assert on_gpu[measure] == pytest.approx(on_cpu[measure], rel=0.02, abs=0.01), measure
+
+
+def test_a_term_that_cannot_be_recorded_names_the_setting(recipe, tmp_path, monkeypatch):
+    monkeypatch.setitem(TERMS, "own", lambda passes, _: passes.there.trace.image.mean() * torch.ones(1).cuda().sum())
+    values = recipe | {"device": "cuda", "extra_terms": {"own": 1}, "run_dir": tmp_path / "run"}
+    with pytest.raises(UserError, match="cuda_graphs=false"):
+        train(**values)
+    assert train(**values, cuda_graphs=False).finished

@@ -3,7 +3,7 @@
 # %% auto #0
 __all__ = ['PlainResidual', 'initialise_by_fan_in', 'GuidedUNet', 'GuidedGenerator', 'background_term']
 
-# %% ../../nbs/lib/recipes/08_guided_generator.ipynb #2117f94c
+# %% ../../nbs/lib/recipes/08_guided_generator.ipynb #6b46a140
 from collections.abc import Sequence
 
 import numpy as np
@@ -17,7 +17,7 @@ from ..method.networks import Generator, Trace
 from ..method.objective import CyclePasses
 from .generators import blended
 from .guide import COMPONENTS, Colours, Guide
-from .waves import WAVES, phasor, wave_bank
+from .waves import WAVES, phasor, wave_banks
 
 # %% ../../nbs/lib/recipes/08_guided_generator.ipynb #64f86a9f
 def _conv(before: int, after: int, size: int = 3, stride: int = 1) -> nn.Conv2d:
@@ -94,7 +94,7 @@ class GuidedUNet(nn.Module):
         edit, gate = (pixel_shuffle(self.fine(fine), 2) + _enlarged(self.coarse(h), 4)).split(6, 1)
         return edit * (0.1 + 0.9 * (gate + 1).sigmoid()), features
 
-# %% ../../nbs/lib/recipes/08_guided_generator.ipynb #e186878f
+# %% ../../nbs/lib/recipes/08_guided_generator.ipynb #5c468bb8
 class GuidedGenerator(Generator):
     "The generator of the preset `guided`."
 
@@ -142,9 +142,8 @@ class GuidedGenerator(Generator):
         count, _, height, width = x.shape
         if guide is None:
             guide = interpolate(self.guide(x), (height // 8, width // 8), mode="bilinear")
-        banks = [wave_bank(height // 2, width // 2, each, x.device) for each in randoms or [np.random.default_rng(0)]]
-        waves = torch.stack(banks) if randoms else banks[0].expand(count, -1, -1, -1)
-        return [guide.to(x), waves.permute(0, 3, 1, 2).to(x)]
+        waves = wave_banks(height // 2, width // 2, randoms or [np.random.default_rng(0)], x.device)
+        return [guide.to(x), waves.to(x).expand(count, -1, -1, -1)]
 
     def conditioned(self, images: Tensor, *extra: Tensor) -> Tensor:
         "The foreground goes along as a fourth channel, for a discriminator that reads it."
