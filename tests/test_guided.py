@@ -13,6 +13,7 @@ from support import GUIDED, ROOT, assert_identical, losses, noise, signal_at, we
 
 from attn_translate import evaluate, load, train
 from attn_translate.config import METHODS
+from attn_translate.data.collection import Folder
 from attn_translate.data.datasets import open_dataset
 from attn_translate.download import hub_folder
 from attn_translate.inference.conversion import export
@@ -206,3 +207,22 @@ def test_a_shipped_model_is_small_and_translates_both_ways(name, kept, random_di
     for direction, generator in model.generators.items():
         generator.guide.bias[0] = -100  # no foreground anywhere
         assert torch.allclose(model.translate(x, direction, scale="native"), x) == kept
+
+
+def test_a_large_folder_is_decoded_only_where_a_run_uses_it(dataset, tmp_path, random_dinov2, monkeypatch):
+    for i in range(3000):
+        (dataset / f"trainA/more{i}.png").hardlink_to(dataset / "trainA/0.png")
+    checked, later, phase, original = set(), set(), [], Folder.load
+
+    def noted(self, index, side):
+        if self.label == "trainA":
+            (later if phase else checked).add(index)
+        return original(self, index, side)
+
+    monkeypatch.setattr(Folder, "load", noted)
+    monkeypatch.setattr("attn_translate.training.guided_crops.SAMPLE", 8)
+    monkeypatch.setattr(
+        "attn_translate.training.train.adapt_to_data", lambda *given: (phase.append(1), adapt_to_data(*given))
+    )
+    train(**GUIDED, dataset=dataset, steps=5, run_dir=tmp_path / "run")
+    assert len(later) > 10 and later <= checked and len(checked) < 2500

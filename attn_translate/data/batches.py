@@ -24,7 +24,7 @@ class Stream:
 
     def __init__(self, images: Collection, settings: Settings, domain: int) -> None:
         self.count, self.settings, self.key = len(images), settings, [settings.seed, 1 + domain]
-        self.load = lru_cache(2**28 // (6 * settings.load_size**2))(
+        self.load = lru_cache(2**29 // (6 * settings.load_size**2))(
             lambda index: images.load(index, settings.load_size)
         )
         self.order = lru_cache(4)(self._order)

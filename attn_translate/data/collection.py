@@ -7,7 +7,7 @@ __all__ = ['ahead', 'drawn', 'Collection', 'Folder', 'window_of', 'check', 'Draw
 import os
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from functools import cached_property
@@ -149,8 +149,8 @@ def window_of(folders: Iterable[Folder]) -> Window | None:
     return shared_window({name: extent for found in ahead(extents, deep) for name, extent in found.items()})
 
 # %% ../../nbs/lib/data/06_collection.ipynb #62c3f942
-def check(collections: Iterable[Collection], side: int) -> None:
-    "Read every file once, name all that can't be read, and say which are left out."
+def check(collections: Iterable[Collection], side: int, only: Mapping[Collection, set[int]] | None = None) -> None:
+    "Read every file once, or `only` those with some images; name all that can't be read, and say which are left out."
 
     def faults(job: tuple[Folder, list[int]]) -> list[str]:
         (folder, indices), found = job, []
@@ -162,7 +162,12 @@ def check(collections: Iterable[Collection], side: int) -> None:
         return found
 
     def jobs(folder: Folder) -> Iterator[tuple[Folder, list[int]]]:
-        last_pages = [i for i, (file, page) in enumerate(folder.pages) if page == folder.headers[file].pages - 1]
+        files = {folder.pages[index][0] for index in only[folder]} if only and folder in only else None
+        last_pages = [
+            index
+            for index, (file, page) in enumerate(folder.pages)
+            if page == folder.headers[file].pages - 1 and (files is None or file in files)
+        ]
         return ((folder, last_pages[start : start + 16]) for start in range(0, len(folder.digests), 16))
 
     folders = [each for each in collections if isinstance(each, Folder)]

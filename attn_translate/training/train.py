@@ -33,7 +33,7 @@ from ..storage.privacy import init_mark, remember_folder, shareable_path
 from ..storage.runs import Run, check_same_run, data_record, default_run_dir, provenance
 from ..storage.weights import FORMAT_VERSION
 from .checkpoints import Checkpoint, TrainingState, read_state, restore_state
-from .guided_crops import adapt_to_data, images_used
+from .guided_crops import adapt_to_data, images_opened, images_used
 from .loop import fit, save
 
 # %% ../../nbs/lib/training/05_train.ipynb #ffc5ac49
@@ -150,7 +150,7 @@ def claim(
     if networks:
         check_objective(networks, settings)
     announce(run, settings, dataset, device)
-    check(dataset.splits.values(), settings.load_size)
+    check(dataset.splits.values(), settings.load_size, images_opened(dataset, settings))
     if networks:
         adapt_to_data(networks, dataset, settings, device)
     held.enter_context(run.writing())
