@@ -18,7 +18,7 @@ from support import TINY, noise
 from torch_fidelity.feature_extractor_inceptionv3 import FeatureExtractorInceptionV3
 from torch_fidelity.metric_kid import kid_features_to_metric
 
-from attn_translate import UserError, evaluate, load, score, train
+from attn_translate import UserError, evaluate, load, score, train, translate_files
 from attn_translate.data.collection import Folder
 from attn_translate.data.images import to_bytes
 from attn_translate.jobs import Scoring
@@ -245,3 +245,16 @@ def test_when_a_detector_is_used(dataset, tmp_path, monkeypatch, mean_colour, ca
     assert [(each["classes"][0], each["images"]) for each in found[2:]] == [("horse", 4), ("zebra", 5)]
     assert re.search(r"Area of the boxes \(share\) +0\.500", scores_table(found))
     assert "source_found" in run.summary() and report(preset="demo", outputs=tmp_path).tables
+
+
+def test_a_grey_domain_is_scored_as_translate_makes_it(dataset, tmp_path, mean_colour):
+    for path in dataset.glob("*B/*.png"):
+        Image.open(path).convert("L").save(path)
+    run = train(**TINY, dataset=dataset, steps=1, run_dir=tmp_path / "run")
+    translate_files(load(run, "cpu"), dataset / "testA", tmp_path / "results", precision="fp32")
+    features = {
+        name: np.stack([np.asarray(Image.open(path).convert("RGB"), float).mean((0, 1)) for path in folder.iterdir()])
+        for name, folder in [("ours", tmp_path / "results"), ("real", dataset / "testB")]
+    }
+    gap = features["ours"].mean(0) - features["real"].mean(0)
+    assert evaluate(run)[0]["fid"] == pytest.approx(gap @ gap, rel=0.02)

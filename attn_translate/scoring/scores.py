@@ -18,7 +18,9 @@ from torch import Tensor
 from ..config import SOURCE, TARGET, Direction, Protocol
 from ..data.collection import Collection, Drawn, drawn
 from ..data.datasets import Dataset
+from ..data.domains import describe_domain
 from ..data.images import to_bytes
+from ..inference.finishing import finished_tensor
 from ..method.networks import Cycle, Generator, Networks
 from ..options import UserError
 from .distances import Features, distances, real_features
@@ -55,7 +57,12 @@ def _function(generator: Generator) -> Callable[..., Tensor]:
 
 
 def translations(
-    cycle: Cycle, sources: list[Collection], targets: list[Collection], size: int, measures: dict[str, list[float]]
+    cycle: Cycle,
+    sources: list[Collection],
+    targets: list[Collection],
+    size: int,
+    measures: dict[str, list[float]],
+    grey: bool = False,  # whether the target domain is
 ) -> Iterator[Tensor]:
     "The translated `sources` in batches; `measures` gains each image's pixel measures on the way."
     there, back, random = _function(cycle.there), _function(cycle.back), torch.Generator().manual_seed(0)
@@ -66,7 +73,7 @@ def translations(
         for inputs in source.batches(size, on=device.type):
             with torch.no_grad():
                 extra = cycle.there.extra_inputs(inputs.to(device))
-            results = as_saved(there(inputs, extra))
+            results = as_saved(finished_tensor(inputs, there(inputs, extra), 1, grey))
             truth = targets[part].squares(paired[done : done + len(inputs)], size) if paired else None
             found = measured(Translated(inputs, results, partial(back, extra=extra), random, truth))
             if truth is not None:
@@ -119,7 +126,8 @@ def feature_score(
 
     measures: dict[str, list[float]] = defaultdict(list)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch:  # Windows keeps a mapped file
-        batches = translations(networks.cycle(direction), sources, targets, size, measures)
+        grey = describe_domain(dataset.splits[f"train{TARGET[direction]}"], size)["grey"]
+        batches = translations(networks.cycle(direction), sources, targets, size, measures, grey)
         translated = Features.write(
             (extractor(to_bytes(batch)) for batch in batches), len(inputs), Path(scratch) / "features"
         )

@@ -17,7 +17,7 @@ from tqdm import tqdm
 
 from ..config import DIRECTIONS, Settings
 from ..data.datasets import Dataset
-from ..data.domains import describe_domain
+from ..data.domains import describe_domains
 from ..data.images import save_image
 from ..inference.inspection import sample_picture
 from ..method.step import learning_rate
@@ -65,7 +65,7 @@ def save(run: Run, trainer: Trainer, state: TrainingState, dataset: Dataset, sam
     if sample:
         save_image(sample_picture(networks, dataset, settings.image_size), run.sample_file(state.step))
     note = {"step": state.step, "settings": settings.portable_recipe, "windows": dataset.windows}
-    note["domains"] = {domain: describe_domain(dataset.splits[f"train{domain}"], settings.load_size) for domain in "AB"}
+    note["domains"] = describe_domains(dataset, settings.load_size)
     if sample and worth_keeping(state.step, run.earlier_steps, settings):
         write_tensors(run.earlier_file(state.step), networks.state_dict(), note)
     write_tensors(run.weights_file, networks.state_dict(), note)

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..config import DIRECTIONS, SOURCE, TARGET
 from ..data.collection import drawn
 from ..data.datasets import Dataset
+from ..data.domains import describe_domains
 from ..data.images import to_bytes
 from ..files import write_json
 from ..inference.models import Model
@@ -43,6 +44,7 @@ class QuickKid:
         self.spent = float(max((score["seconds_spent"] for score in run.quick_kids), default=0))
         self.cost: float | None = None
         self.real: dict[str, Tensor] = {}
+        self.domains = describe_domains(dataset, trainer.settings.load_size)
 
     def _batches(self, domain: str, count: int) -> Iterator[Tensor]:
         images = self.images[domain]
@@ -55,7 +57,8 @@ class QuickKid:
     def _translated(self, count: int) -> dict[str, Tensor]:
         "The features of the translations of `count` images, by direction."
         networks, precision = self.trainer.networks, "fp32" if self.trainer.dtype == torch.float32 else "bf16"
-        model = Model({way: networks.cycle(way).there for way in DIRECTIONS}, {}, self.size, str(self.trainer.device))
+        generators = {way: networks.cycle(way).there for way in DIRECTIONS}
+        model = Model(generators, {}, self.size, str(self.trainer.device), note={"domains": self.domains})
         return {
             way: torch.cat(
                 [
