@@ -31,9 +31,10 @@ def test_a_run_follows_the_plain_one(recipe, values, graphs, tmp_path, random_re
     assert_follows(on_gpu, train(**recipe | values, tuned=False, run_dir=tmp_path / "plain"))
 
 
-def test_a_guided_run_follows_the_plain_one(dataset, tmp_path, random_dinov2):
+@pytest.mark.parametrize("graphs", [False, True])
+def test_a_guided_run_follows_the_plain_one(dataset, graphs, tmp_path, random_dinov2):
     values = GUIDED | {"dataset": dataset, "steps": 3, "log_every": 1}
-    on_gpu = train(**values | {"device": "cuda"}, precision="fp32", run_dir=tmp_path / "gpu")
+    on_gpu = train(**values | {"device": "cuda"}, precision="fp32", cuda_graphs=graphs, run_dir=tmp_path / "gpu")
     assert_follows(on_gpu, train(**values, tuned=False, run_dir=tmp_path / "plain"))
 
 
@@ -81,5 +82,5 @@ def test_a_term_that_cannot_be_recorded_names_the_setting(recipe, tmp_path, monk
     monkeypatch.setitem(TERMS, "own", lambda passes, _: passes.there.trace.image.mean() * torch.ones(1).cuda().sum())
     values = recipe | {"device": "cuda", "extra_terms": {"own": 1}, "run_dir": tmp_path / "run"}
     with pytest.raises(UserError, match="cuda_graphs=false"):
-        train(**values)
+        train(**values, cuda_graphs=True)
     assert train(**values, cuda_graphs=False).finished
