@@ -78,7 +78,9 @@ PRESETS: dict[str, dict[str, Any]] = {
         "checkpoint_every": 500,
     },
     "paper": {},
+    "paper-64": {"steps": 3000, "image_size": 64},
 }
+PRESETS["strict"] = PRESETS["guided"] | {"cycle_slack": 0.0}
 
 Precision = Literal["auto", "bf16", "fp32"]
 ExtractorName = Literal["inception", "inception-imagenet", "dinov2"]
@@ -129,7 +131,9 @@ class Settings(Machine):
     dataset: str = Field(
         "shapes", min_length=1, description="shapes, a folder, horse2zebra, apple2orange, maps or monet2photo"
     )
-    preset: str = Field("paper", description="demo (the default for shapes), guided (for other data), small or paper")
+    preset: str = Field(
+        "paper", description="demo (the default for shapes), guided (for other data), small, paper, strict or paper-64"
+    )
     method: str = Field("attention", description=", ".join([*METHODS, "or a variant from --config"]))
     variant: dict[str, Any] | None = Field(None, description="the settings that define a method of your own")
     seed: int = Field(0, ge=0, lt=2**32, description="decides the first weights and the order of the images")

@@ -74,7 +74,7 @@ def test_translations(tiny_run, shape):
 def test_scores(recipe, tmp_path, mean_colour):
     run = train(**recipe, run_dir=tmp_path / "run")
     on_gpu, on_cpu = (evaluate(run, device=device, results_dir=tmp_path / device)[0] for device in ("cuda", "cpu"))
-    for measure in "fid", "kid", "source_share", "noise_damage":
+    for measure in "fid", "kid", "source_share", "noise_gain":
         assert on_gpu[measure] == pytest.approx(on_cpu[measure], rel=0.02, abs=0.01), measure
 
 

@@ -3,6 +3,7 @@
 import io
 import json
 
+import numpy as np
 import pandas as pd
 import pytest
 import scipy.stats
@@ -15,29 +16,33 @@ from attn_translate.jobs import Reporting
 from attn_translate.resolving import resolve
 from attn_translate.storage.results import result_path
 from attn_translate.study.report import report, report_tables
-from attn_translate.study.statistics import Sample, StoredResults
+from attn_translate.study.statistics import Sample, StoredResults, seeds_for
 from attn_translate.study.tables import all_tables
 from attn_translate.study.verdicts import grounds, mask_table, spread_table, verdicts
 
 
-def store(outputs, dataset, method, values, spill=(1, 2, 3, 4), **settings):
+def store(
+    outputs, dataset, method, values, spill=(1, 2, 3, 4), extractor="inception-imagenet", detected=None, **settings
+):
     for seed, value in enumerate(values):
         how = {
-            "extractor": "inception-imagenet",
+            "extractor": extractor,
             "protocol": "test",
             "image_size": 64,
             "images": 4,
             "reference_images": 5,
         }
-        measures = dict.fromkeys(["fid", "kid", "source_share", "noise_damage"], value) | {
-            "per_image": {"spill": spill}
-        }
+        measures = dict.fromkeys(["fid", "kid", "source_share"], value) | {"per_image": {"spill": spill}}
+        scores = [how | measures]
+        if detected:
+            counts = {"images": 4, "searched_images": 9, "classes": ["horse", "zebra"]}
+            scores.append(how | {"extractor": "detr", "image_size": 256} | counts | detected(seed))
         result = {
             "format_version": 1,
             "dataset": dataset,
             "settings": resolve(preset="small", method=method, seed=seed, **settings).recipe,
             "data": {"train": "x", "trainA": 6, "trainB": 7},
-            "scores": [how | measures | {"direction": direction} for direction in ("AtoB", "BtoA")],
+            "scores": [score | {"direction": direction} for score in scores for direction in ("AtoB", "BtoA")],
             "sheets": {},
             "hardware": {"name": "abacus" if method == "cyclegan" else "slide rule"},
             "log": {"step": [1], "seconds": [1], "lr": [1], "cycle_AtoB": [1]},
@@ -68,12 +73,13 @@ def test_rows_pair_by_seed_and_show_what_is_missing(tmp_path):
     row = table.shown.iloc[1]
     assert (row["Seeds"], row["Mean ± SD"], row["Difference [95% interval]"], row["The paper's †"]) == (
         "3 of 4",
-        "198.0 ± 99.0",
+        "198 ± 99",
         "-2.0 [-4.5, +0.5]",
         "27.94",
     )
     assert "only the seeds that both methods have" in table.notes[1]
-    assert set(table.shown["Mean ± SD"][table.numbers["dataset"] == "apple2orange"]) == {"missing"}
+    assert set(table.numbers["dataset"]) == {"horse2zebra"}
+    assert list(all_tables(evidence(tmp_path))) == ["table-1", "table-shortcuts"]
 
 
 def test_verdicts_follow_the_intervals(tmp_path):
@@ -81,16 +87,67 @@ def test_verdicts_follow_the_intervals(tmp_path):
         store(tmp_path, dataset, "cyclegan", [100, 200, 300])
         store(tmp_path, dataset, "attention", [100 + shift, 200.1 + shift, 300.2 + shift])
     found = verdicts(evidence(tmp_path)).shown
-    assert list(found["Verdict"]) == [
-        "supported",
-        "supported",
-        "contradicted",
-        "contradicted",
-        "inconclusive",
-        "inconclusive",
-        "supported",
+    assert [(row.Claim[:2], row.Verdict, row.Comparisons) for row in found.itertuples()] == [
+        ("1.", "supported", 4),
+        ("1,", "supported", 2),
+        ("2.", "contradicted", 4),
+        ("3.", "contradicted", 4),
+        ("3,", "supported", 1),
+        ("4.", "inconclusive", 0),
+        ("5.", "inconclusive", 0),
+        ("6.", "supported", 2),
     ]
-    assert list(found["Comparisons"]) == [4, 2, 4, 8, 10, 0, 2]
+
+
+@pytest.mark.parametrize(("wobble", "expected"), [(6, "not reproduced at this scale"), (7, "inconclusive")])
+def test_a_verdict_says_no_once_the_papers_gain_is_outside_the_interval(tmp_path, wobble, expected):
+    store(tmp_path, "horse2zebra", "cyclegan", [100, 100, 100])
+    store(tmp_path, "horse2zebra", "attention", [100 - wobble, 100, 100 + wobble])
+    row = verdicts(evidence(tmp_path)).shown.set_index("Claim").loc["3, primary comparison: horse to zebra"]
+    assert row["Verdict"] == expected  # the interval reaches 2.484 wobbles, and the paper gains 17 of 100
+    assert row["Seeds to decide"] == {6: "", 7: "4"}[wobble]
+
+
+@given(st.floats(0.3, 3))
+def test_that_many_seeds_find_the_gain_four_times_in_five(gain):
+    def power(seeds):
+        draws = np.random.default_rng(0).normal(gain, 1, (2000, seeds))
+        return (scipy.stats.ttest_1samp(draws, 0, axis=1, alternative="greater").pvalue < 0.025).mean()
+
+    assert power(seeds := seeds_for(gain, 1)) > 0.77 and power(seeds - 1) < 0.83
+
+
+def test_a_detector_decides_claims_3_5_and_6(tmp_path):
+    def detected(found, spill, images):
+        layers = {"attention_by_layer": {"stem": 0.7, "block1": 0.4}}
+        return lambda seed: {"source_found": found, "per_image": {"image": images, "spill": spill}} | layers
+
+    store(tmp_path, "horse2zebra", "cyclegan", [1, 2], detected=detected(0.5, [1, 1, 1, 8], [0, 2, 5, 8]))
+    store(tmp_path, "horse2zebra", "attention", [1, 2], detected=detected(0.2, [1, 9, 1, 1, 11], [0, 1, 2, 5, 8]))
+    table = grounds(evidence(tmp_path))
+    rows = table.numbers.query("direction == 'AtoB'").set_index("for").loc[["Claim 3", "Claim 5", "Claim 6"]]
+    assert list(rows["measure"]) == ["source_found", "attention_in_boxes", "amplified"]
+    assert list(rows["difference"]) == pytest.approx([-0.3, 0.3, 1 / 4 - 0.05])
+    assert "detr finds the horse in 4 of 9 test images at 256 px" in table.notes[-1]
+    first = all_tables(evidence(tmp_path))["table-shortcuts"].numbers.iloc[0]
+    assert (first["measure"], first["extractor"], first["image_size"]) == ("source_found", "detr", 256)
+
+
+def test_failures_that_a_second_seed_amplifies_too_are_not_the_terms(tmp_path):
+    def detected(seed):
+        return {"per_image": {"image": [0, 1, 2, 3], "spill": [1, 1, 1, [8, 20][seed]]}}
+
+    for method in "cyclegan", "attention":
+        store(tmp_path, "horse2zebra", method, [1, 2], detected=detected)
+    row = grounds(evidence(tmp_path)).numbers.iloc[-1]
+    assert [row["first_mean"], row["difference"]] == pytest.approx([1 / 8, -0.05])
+
+
+def test_dinov2s_distances_are_not_called_fid_or_set_beside_the_papers(tmp_path):
+    store(tmp_path, "horse2zebra", "cyclegan", [1, 2], extractor="dinov2")
+    table = all_tables(StoredResults(Reporting.parse({"outputs": tmp_path, "extractor": "dinov2"})))["table-1"]
+    assert set(table.shown["Measure"]) == {"FD", "KD", ""} and "The paper's †" not in table.shown
+    assert r"\caption{Datasets with" in table.latex("one") and r"\label{tab:one}" in table.latex("one")
 
 
 def test_the_comparisons_are_those_of_the_verdicts(tmp_path):
@@ -105,7 +162,7 @@ def test_the_comparisons_are_those_of_the_verdicts(tmp_path):
         148.5,
         160,
     ]
-    assert rows.loc["Claim 6"].loc["rare", "difference"] == pytest.approx(1 / 4 - 0.05)
+    assert rows.loc["Claim 6"]["difference"].item() == pytest.approx(1 / 4 - 0.05)
     assert table.notes[-1].endswith("slide rule (attention, attention-4-blocks) and abacus (cyclegan).")
 
 
@@ -163,7 +220,7 @@ def test_a_datasets_name_stays_text(tmp_path):
 )
 def test_the_committed_tables_are_those_of_the_committed_results(place, options, tmp_path):
     for name, table in report_tables(StoredResults(Reporting(**options))).items():
-        table.save(tmp_path / name)
+        table.save(tmp_path / place / name)
     rebuilt, committed = (
         {path.name: text for path, text in contents(folder).items()}
         for folder in (tmp_path, ROOT / "outputs/tables" / place)
@@ -175,6 +232,6 @@ def test_the_follow_ups_committed_table_is_that_of_its_results(tmp_path):
     outputs = ROOT / "outputs/unaugmented"
     found = StoredResults(Reporting.parse({"outputs": outputs, "extractor": "dinov2"}))
     assert {result["settings"]["augment"] for result in found.records} == {False}
-    grounds(found).save(tmp_path / "comparisons")
+    grounds(found).save(tmp_path / "small-dinov2/comparisons")
     for name in "comparisons.md", "comparisons.csv", "comparisons.tex":
-        assert (tmp_path / name).read_bytes() == (outputs / "tables/small-dinov2" / name).read_bytes()
+        assert (tmp_path / "small-dinov2" / name).read_bytes() == (outputs / "tables/small-dinov2" / name).read_bytes()

@@ -211,7 +211,7 @@ class RedOrBlue(torch.nn.Module):
 
 def test_the_detectors_measures(tmp_path, monkeypatch):
     monkeypatch.setattr("attn_translate.scoring.detector.pretrained_detector", RedOrBlue)
-    for i, colour in enumerate([(255, 0, 0), (255, 0, 30), (255, 0, 60), (0, 0, 0)]):
+    for i, colour in enumerate([(255, 0, 0), (0, 0, 0), (255, 0, 30), (255, 0, 60)]):
         Image.new("RGB", (256, 256), colour).save(tmp_path / f"{i}.png")
 
     class Swapping:  # swaps red and blue on the left unless there is no blue, and adds 12 levels of green on the right
@@ -219,13 +219,15 @@ def test_the_detectors_measures(tmp_path, monkeypatch):
             left = torch.where(x[:, 2:, :, :128] > -1, x[..., :128].flip(1), x[..., :128])
             return torch.cat([left, x[..., 128:] + torch.tensor([0, 12 / 127.5, 0])[:, None, None]], 3)
 
-        def attention_map(self, x, direction):
-            return torch.tensor([[3.0, 1]]).expand(len(x), 1, 2)
+        def maps_by_layer(self, x, direction):
+            return {"stem": torch.ones(len(x), 2, 2), "block1": torch.tensor([[3.0, 1]]).expand(len(x), 1, 2)}
 
     found = detector_score(Swapping(), Folder(tmp_path), "AtoB", Detector(["horse", "zebra"], CPU))
     expected = {"searched_images": 4, "images": 3, "source_found": 1 / 3, "target_found": 2 / 3}
     expected |= {"change_outside_boxes": 4, "attention_in_boxes": 0.75, "box_area": 0.5}
     assert {name: found[name] for name in expected} == pytest.approx(expected, abs=1e-4)
+    assert found["attention_by_layer"] == {"stem": 0.5, "block1": 0.75}
+    assert found["per_image"] == {"image": [0, 2, 3], "source_found": [1, 0, 0], "spill": [4, 4, 4]}
 
 
 def test_when_a_detector_is_used(dataset, tmp_path, monkeypatch, mean_colour, capsys):

@@ -34,9 +34,7 @@ def test_a_sweep_end_to_end(tmp_path):
     stored = (outputs / "results/shapes/demo/cyclegan/seed3.json").read_text()
     assert json.loads(stored)["settings"]["seed"] == 3 and str(tmp_path) not in stored
     made = contents(outputs / "tables") | contents(outputs / "figures")
-    wanted = {f"figure-{n}.png" for n in range(1, 7)} | {
-        f"table-{n}.{kind}" for n in (1, 2, 3) for kind in ("md", "csv", "tex")
-    }
+    wanted = {f"figure-{n}.png" for n in (1, 2, 3, 4, 6)} | {f"table-1.{kind}" for kind in ("md", "csv", "tex")}
     assert wanted <= {path.name for path in made}
 
     for name in "runs", "tables", "figures":

@@ -204,6 +204,16 @@ class Model:
 
     @torch.enable_grad()
     @tf32(allowed=False)
+    def maps_by_layer(self, images: Tensor, direction: Direction) -> dict[str, Tensor]:
+        "The `(n, h, w)` maps of a batch at every stage of the generator."
+        generator, maps = self.generators[direction], []
+        for x in self._for_attention(images, Translation(direction=direction))[0].to(self.device).split(1):
+            there = GeneratorPass(generator, self.discriminator(direction), x, *generator.extra_inputs(x))
+            maps.append([each.detach().cpu() for each in there.maps(list(there.trace.features))])
+        return dict(zip(there.trace.features, map(torch.cat, zip(*maps, strict=True)), strict=True))
+
+    @torch.enable_grad()
+    @tf32(allowed=False)
     def _map(self, x: Tensor, direction: Direction, layer: str | None) -> Tensor:
         generator, discriminator, x = self.generators[direction], self.discriminator(direction), x.to(self.device)
         extra = generator.extra_inputs(x)

@@ -5,9 +5,9 @@ __all__ = ['DETECTOR', 'DETECTOR_SIDE', 'THRESHOLD', 'DETECTOR_SHA256', 'KNOWN_C
            'pretrained_detector', 'Detector', 'detector_score']
 
 # %% ../../nbs/lib/scoring/07_detector.ipynb #515c2035
-import statistics
 from collections import defaultdict
 from collections.abc import Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -19,10 +19,12 @@ from ..data.collection import Collection, drawn
 from ..data.images import to_bytes
 from ..download import hub_folder
 from ..inference.models import Model
+from ..method.networks import last_blocks
 from ..options import UserError, suggest
 from .extractors import IMAGENET, normalised
-from .measures import Detected, measured
-from .shortcuts import as_saved
+from .measures import Detected, means, measured
+from .outlines import per_image
+from .shortcuts import as_saved, attention_on_object, background_change
 from ..speed.hardware import choose_dtype, keep_freed_memory
 from ..speed.layers import memory_layout
 from ..storage.weights import weights_digest
@@ -92,18 +94,24 @@ SIZE, MOST_IMAGES = 256, 500
 def detector_score(model: Model, images: Collection, direction: Direction, detector: Detector) -> dict[str, Any]:
     "The detector's measures for one direction, on up to 500 of `images`."
     source, target, chosen = SOURCE[direction], TARGET[direction], sorted(drawn(len(images), MOST_IMAGES))
-    measures: dict[str, list[float]] = defaultdict(list)
+    measures, by_layer, each = (defaultdict[str, list[float]](list) for _ in range(3))
+    shows_source: list[bool] = []
     for batch in images.batches(SIZE, chosen, detector.device.type):
         boxes = detector(to_bytes(batch))[source]
-        if (found := boxes.flatten(1).any(1)).any():
-            inputs = batch[found]
-            translations = as_saved(model.translate(inputs, direction))
-            after, maps = detector(to_bytes(translations)), model.attention_map(inputs, direction)
-            for name, values in measured(
-                Detected(inputs, translations, maps, boxes[found], after[source], after[target])
-            ).items():
-                measures[name] += values.tolist()
+        shows_source += (found := boxes.flatten(1).any(1)).tolist()
+        if not found.any():
+            continue
+        inputs, boxes = batch[found], boxes[found]
+        translations, maps = as_saved(model.translate(inputs, direction)), model.maps_by_layer(inputs, direction)
+        after, (last,) = detector(to_bytes(translations)), last_blocks(maps)
+        seen = Detected(inputs, translations, maps[last], boxes, after[source], after[target])
+        for name, values in measured(seen).items():
+            measures[name] += values.tolist()
+        for layer, values in maps.items():
+            by_layer[layer] += attention_on_object(values, boxes).tolist()
+        each["spill"] += background_change(inputs, translations, boxes).tolist()
+    each["image"], each["source_found"] = [*map(int, compress(chosen, shows_source))], measures["source_found"]
     how = {"direction": direction, **detector.identity, "protocol": "test", "image_size": SIZE}
-    counts = {"searched_images": len(chosen), "images": len(measures.get("source_found", []))}
-    means = {name: statistics.fmean(values) for name, values in measures.items() if values}
-    return how | {"classes": [detector.classes[source], detector.classes[target]]} | counts | means
+    how |= {"classes": [detector.classes[source], detector.classes[target]]}
+    counts = {"searched_images": len(chosen), "images": sum(shows_source)}
+    return how | counts | means(measures) | {"attention_by_layer": means(by_layer)} | per_image(MOST_IMAGES, **each)

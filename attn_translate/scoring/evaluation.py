@@ -101,11 +101,11 @@ def evaluate(run_dir: PathLike, **values: Any) -> list[dict[str, Any]]:
                 run.add_scores(brief)
                 Events(run).scores(run.step, brief)
         if results_dir:
-            pictured = DIRECTIONS if options.sheets else ()
-            sheets: dict[str, Any] = {
-                way: write_sheet(networks.cycle(way), shown[way], size, sheet_path(results_dir, result, way))
-                for way in pictured
-            }
+            found = {each["direction"]: each["per_image"]["image"] for each in scores if "classes" in each}
+            sheets: dict[str, Any] = {}
+            for way in DIRECTIONS if options.sheets else ():
+                path = sheet_path(results_dir, result, way)
+                sheets[way] = write_sheet(networks.cycle(way), shown[way], size, path, found.get(way))
             store_result(results_dir, result, run, scores, sheets)
     return brief
 

@@ -25,7 +25,7 @@ from ..method.networks import Cycle, Generator, Networks
 from ..options import UserError
 from .distances import Features, distances, real_features
 from .extractors import Extractor
-from .measures import Translated, measured
+from .measures import Translated, means, measured
 from .outlines import outline_score, per_image
 from .shortcuts import Probe, as_saved, error, partners
 from ..speed.layers import tuned_copy
@@ -86,10 +86,6 @@ def translations(
 # %% ../../nbs/lib/scoring/06_scores.ipynb #e0b811c8
 PROBE_IMAGES = 500
 
-
-def _means(measures: dict[str, list[float]]) -> dict[str, Any]:
-    return {name: sum(values) / len(values) for name, values in measures.items()}
-
 # %% ../../nbs/lib/scoring/06_scores.ipynb #e9d1a521
 def feature_score(
     networks: Networks, dataset: Dataset, direction: Direction, size: int, extractor: Extractor, protocol: Protocol
@@ -134,7 +130,7 @@ def feature_score(
         score, left = compare(translated, reference, translated), sourceness(translated).tolist()
     untranslated = compare(inputs, reference, inputs)
     if "partner_error" in measures:
-        untranslated["partner_error"] = _means(measures)["untranslated_partner_error"]
+        untranslated["partner_error"] = means(measures)["untranslated_partner_error"]
         del measures["untranslated_partner_error"]
     how: dict[str, Any] = {"direction": direction, **extractor.identity, "protocol": protocol, "image_size": size}
     how |= {"folders": [part.label for part in (*sources, *targets)]}
@@ -142,7 +138,7 @@ def feature_score(
     return (
         how
         | score
-        | _means(measures)
+        | means(measures)
         | baselines
         | per_image(min(len(sources[0]), 2000), source_left=left, spill=measures["border_change"])
     )
@@ -153,4 +149,4 @@ def full_shapes_score(networks: Networks, scenes: Drawn, direction: Direction, s
     measures: dict[str, list[float]] = defaultdict(list)
     for _ in translations(networks.cycle(direction), [scenes], [], size, measures):
         pass
-    return outline_score(networks, scenes, direction, size) | _means(measures)
+    return outline_score(networks, scenes, direction, size) | means(measures)

@@ -2,11 +2,11 @@
 
 # %% auto #0
 __all__ = ['NOISE', 'coat_left', 'background_change', 'attention_on_object', 'mask_overlap', 'Probe', 'error', 'as_saved',
-           'noisy', 'border_change', 'partners']
+           'noise_gain', 'border_change', 'partners']
 
 # %% ../../nbs/lib/scoring/03_shortcuts.ipynb #c5175417
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import PurePosixPath
 
 import torch
@@ -80,9 +80,10 @@ def as_saved(images: Tensor) -> Tensor:
     return to_bytes(images) / 127.5 - 1
 
 
-def noisy(images: Tensor, random: torch.Generator) -> Tensor:
-    "`images` under faint Gaussian noise."
-    return (images + NOISE * torch.randn(images.shape, generator=random)).clamp(-1, 1)
+def noise_gain(way_back: Callable[[Tensor], Tensor], images: Tensor, clean: Tensor, random: torch.Generator) -> Tensor:
+    "For each image, how many times `way_back` amplifies faint noise; `clean` is its result without any."
+    noisy = (images + NOISE * torch.randn(images.shape, generator=random)).clamp(-1, 1)
+    return error(way_back(noisy), clean) / error(noisy, images)
 
 # %% ../../nbs/lib/scoring/03_shortcuts.ipynb #b83dcba0
 def border_change(inputs: Tensor, translations: Tensor) -> Tensor:

@@ -4,12 +4,12 @@
 __all__ = ['Comparison', 'between', 'comparison_table']
 
 # %% ../../nbs/lib/study/06_comparisons.ipynb #8a3654f9
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import pandas as pd
 
-from ..scoring.measures import MEASURES
 from .documents import Table
 from .statistics import Sample, StoredResults, Task
 from .tables import how_scored, rounded, with_interval
@@ -23,51 +23,62 @@ class Comparison(NamedTuple):
     names: tuple[str, str]
     first: Sample
     second: Sample
+    gain: float = math.nan  # the smallest one of interest, as a share of the second
 
     @property
     def difference(self) -> Sample:
         "Negative where the first is lower."
         return self.first - self.second
 
+    @property
+    def baseline(self) -> float:
+        "The second's mean over the seeds that both have."
+        return Sample({seed: self.second.values[seed] for seed in self.difference.values}).mean
+
     def numbers(self) -> dict[str, Any]:
         "One row of a CSV file. The means are over the seeds that both have."
         paired = self.difference
-        first, second = (
-            Sample({seed: own.values[seed] for seed in paired.values}) for own in (self.first, self.second)
-        )
         return {
             **self.task._asdict(),
             "measure": self.measure,
             **dict(zip(("first", "second"), self.names, strict=True)),
-            "first_mean": first.mean,
-            "second_mean": second.mean,
+            "first_mean": self.baseline + paired.mean,
+            "second_mean": self.baseline,
             **paired.as_difference(),
+            "of_interest": -self.gain * self.baseline if self.gain > 0 and self.baseline > 0 else math.nan,
         }
 
 
-def between(results: StoredResults, task: Task, measure: str, first: str, second: str) -> Comparison:
+def between(
+    results: StoredResults, task: Task, measure: str, first: str, second: str, gain: float = math.nan
+) -> Comparison:
     "The comparison of two methods."
-    samples = (results.sample(task, method, measure) for method in (first, second))
-    return Comparison(task, measure, (first, second), *samples)
+    own, other = (results.sample(task, method, measure) for method in (first, second))
+    return Comparison(task, measure, (first, second), own, other, gain)
 
 # %% ../../nbs/lib/study/06_comparisons.ipynb #93d50966
-def _shown(comparison: Comparison) -> dict[str, str]:
+def _shown(comparison: Comparison, title: str) -> dict[str, str]:
     row = comparison.numbers()
+    row["sd"] = row["high"] - row["difference"]  # the means get the digits of their difference
     return {
         "Task": str(comparison.task),
-        "Measure": MEASURES[comparison.measure].title,
+        "Measure": title,
         "Compared": ", ".join(comparison.names),
         "Seeds": str(row["pairs"]),
         "Means": rounded(row, "{}, {}", "first_mean", "second_mean") or "missing",
         "Difference [95% interval]": with_interval(row),
+        "Gain of interest": rounded(row, "{}", "of_interest"),
     }
 
 
 def comparison_table(results: StoredResults, title: str, groups: Mapping[str, list[Comparison]], note: str) -> Table:
     "A row for each comparison, under the name of its group."
     listed = [(name, comparison) for name, group in groups.items() for comparison in group]
-    text = pd.DataFrame([{"For": name} | _shown(comparison) for name, comparison in listed])
+    text = pd.DataFrame(
+        [{"For": name} | _shown(each, results.title(each.task.dataset, each.measure)) for name, each in listed]
+    )
     text.loc[text.duplicated("For"), "For"] = ""
+    text = text.loc[:, (text != "").any()]
     numbers = pd.DataFrame([{"for": name} | comparison.numbers() for name, comparison in listed])
     notes = [
         f"The difference is the first minus the second, paired by seed, with Student's interval. {note}",

@@ -62,12 +62,14 @@ class Table:
     def __repr__(self) -> str:
         return self.title
 
-    def latex(self) -> str:
+    def latex(self, label: str) -> str:
         "A float for a document that loads booktabs and adjustbox."
         columns = "".join(
             "p{6cm}" if column.str.len().max() > 60 else "l" for _, column in self.shown.astype(str).items()
         )
-        start = [r"% needs \usepackage{booktabs,adjustbox}", r"\begin{table}", rf"\caption{{{as_latex(self.title)}}}"]
+        caption = as_latex(re.sub(r"^Table \d+\. ", "", self.title))  # LaTeX gives the number
+        start = [r"% needs \usepackage{booktabs,adjustbox}", r"\begin{table}"]
+        start += [rf"\caption{{{caption}}}", rf"\label{{tab:{label}}}"]
         escaped = self.shown.astype(str).map(as_latex).rename(columns=as_latex)
         body = escaped.to_latex(index=False, column_format=columns).splitlines()
         fitted = [r"\begin{adjustbox}{max width=\linewidth, max totalheight=0.8\textheight}", *body, r"\end{adjustbox}"]
@@ -78,5 +80,6 @@ class Table:
     def save(self, stem: Path) -> None:
         "Write the `.md`, `.tex` and `.csv` files."
         csv = self.numbers.map(as_cell).to_csv(index=False, float_format="%.6g", lineterminator="\n")
-        for suffix, text in (".md", self._repr_markdown_()), (".tex", self.latex()), (".csv", csv):
+        tex = self.latex(f"{stem.parent.name}-{stem.name}")
+        for suffix, text in (".md", self._repr_markdown_()), (".tex", tex), (".csv", csv):
             write_bytes(stem.with_suffix(suffix), text.encode())

@@ -17,7 +17,7 @@ from ..inference.inspection import PICTURED_METHODS, read_sheet
 from ..method.networks import last_blocks
 from ..storage.results import sheet_path
 from .plots import house_style
-from .statistics import StoredResults, Task, tasks
+from .statistics import StoredResults, Task, by_image, tasks
 
 # %% ../../nbs/lib/study/09_figures.ipynb #03a44d99
 class Pictures(NamedTuple):
@@ -25,7 +25,8 @@ class Pictures(NamedTuple):
 
     seed: int
     tiles: dict[str, list[Image.Image]]
-    measures: dict[str, list[float]]
+    images: list[int]  # their places among the test images
+    measures: dict[str, dict[int, float]]
 
 
 def pictures(results: StoredResults, task: Task) -> dict[str, Pictures]:
@@ -36,10 +37,11 @@ def pictures(results: StoredResults, task: Task) -> dict[str, Pictures]:
     for method, by_seed in runs.items():
         if seed in results.scores(task, method) and (index := by_seed[seed]["sheets"].get(task.direction)):
             tiles = read_sheet(sheet_path(results.folder, by_seed[seed], task.direction), index)
-            each = results.scores(task, method)[seed]["per_image"]
-            found[method] = Pictures(
-                seed, tiles, {name: values[: len(tiles["input"])] for name, values in each.items()}
-            )
+            scores = [results.scores(task, method)[seed]]
+            scores += [results.detections(task, method)[seed]] if results.by_detector(task.dataset) else []
+            measures = {name: by_image(score, name) for score in scores for name in score["per_image"]}
+            images = index.get("images", [*range(len(tiles["input"]))])  # 0.1.0 always took the first ones
+            found[method] = Pictures(seed, tiles, images, measures)
     return found
 
 # %% ../../nbs/lib/study/09_figures.ipynb #2bd18aaa
@@ -85,70 +87,65 @@ def panels(content: list[tuple[str, Rows]], caption: str, columns: int = 4) -> F
     return figure
 
 # %% ../../nbs/lib/study/09_figures.ipynb #5c29d44d
-def _worst(values: list[float]) -> list[int]:
-    return sorted(range(len(values)), key=lambda i: -values[i])
-
-
 def _chosen(
     results: StoredResults,
     datasets: Sequence[str],
     methods: list[str],
-    rule: Callable[[dict[str, Pictures]], Sequence[int]],
+    rule: Callable[[dict[str, Pictures], list[int]], list[int]],  # puts the images in order
     caption: str,
     optional: Sequence[str] = (),  # methods that get a row where they were run
 ) -> Figure:
     content: list[tuple[str, Rows]] = []
+    count = 0
     for task in tasks(list(datasets)):
         if set(methods) <= set(found := pictures(results, task)):
-            first, chosen = found[methods[0]], rule(found)[:4]
-            rows = {"input": first.tiles["input"]}
-            rows |= {method: found[method].tiles["translation"] for method in (*methods, *optional) if method in found}
-            content.append(
-                (f"{task}, seed {first.seed}", {name: [row[i] for i in chosen] for name, row in rows.items()})
-            )
+            count = max(count, len((first := found[methods[0]]).images))
+            known = [images for each in found.values() for images in (each.images, *each.measures.values())]
+            chosen = rule(found, [image for image in first.images if all(image in each for each in known)])[:4]
+            shown = {"input": first} | {method: found[method] for method in (*methods, *optional) if method in found}
+            rows: Rows = {
+                name: [each.tiles[name if name == "input" else "translation"][each.images.index(i)] for i in chosen]
+                for name, each in shown.items()
+            }
+            content.append((f"{task}, seed {first.seed}", rows))
         else:
             content.append((str(task), {}))
-    return panels(content, f"{caption} Preset {results.options.preset}.")
+    if any(map(results.by_detector, datasets)):
+        caption += " Images that show no object to the detector are skipped, and its boxes stand in for masks."
+    return panels(content, f"{caption.format(count=count)} Preset {results.options.preset}.")
 
 # %% ../../nbs/lib/study/09_figures.ipynb #608d3e24
 def shortcuts_figure(results: StoredResults) -> Figure:
     "Figure 1."
+
+    def most_left(found: dict[str, Pictures], images: list[int]) -> list[int]:
+        measures = found["cyclegan"].measures
+        return sorted(images, key=lambda i: (-measures.get("source_found", {}).get(i, 0), -measures["source_left"][i]))
+
     caption = (
-        "Figure 1. CycleGAN's shortcuts: of the first 48 test images, "
+        "Figure 1. CycleGAN's shortcuts: of the first {count} test images, "
         "the four with the most of the source left, by the probe or by the mask."
     )
-    return _chosen(
-        results,
-        results.foreground,
-        ["cyclegan"],
-        lambda found: _worst(found["cyclegan"].measures["source_left"]),
-        caption,
-    )
+    return _chosen(results, results.foreground, ["cyclegan"], most_left, caption)
 
 
 def comparison_figure(results: StoredResults, number: int, datasets: Sequence[str]) -> Figure:
     "Figure 4 or 5."
     caption = f"Figure {number}. Both methods on the first four test images."
-    return _chosen(
-        results,
-        datasets,
-        ["cyclegan", "attention"],
-        lambda found: range(len(found["cyclegan"].tiles["input"])),
-        caption,
-    )
+    return _chosen(results, datasets, ["cyclegan", "attention"], lambda found, images: images, caption)
 
 
 def failures_figure(results: StoredResults) -> Figure:
     "Figure 6."
 
-    def amplified_most(found: dict[str, Pictures]) -> list[int]:
+    def amplified_most(found: dict[str, Pictures], images: list[int]) -> list[int]:
         without, with_term = (found[method].measures["spill"] for method in ("cyclegan", "attention"))
-        return sorted(_worst(without)[: max(4, len(without) // 4)], key=lambda i: without[i] - with_term[i])
+        worst = sorted(images, key=lambda i: -without[i])[: max(4, len(images) // 4)]
+        return sorted(worst, key=lambda i: without[i] - with_term[i])
 
     caption = (
-        "Figure 6. Failures: among the quarter of the first 48 test images whose background (without masks, the "
-        "border) CycleGAN changes most, "
-        "the four where the term adds most to that change, or takes least from it."
+        "Figure 6. Failures: among the quarter of the first {count} test images whose background (without masks, the "
+        "border) CycleGAN changes most, the four where the term adds most to that change, or takes least from it."
     )
     return _chosen(
         results, results.foreground, ["cyclegan", "attention"], amplified_most, caption, ["attention-masked"]
