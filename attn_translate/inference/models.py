@@ -207,7 +207,8 @@ class Model:
     def maps_by_layer(self, images: Tensor, direction: Direction) -> dict[str, Tensor]:
         "The `(n, h, w)` maps of a batch at every stage of the generator."
         generator, maps = self.generators[direction], []
-        for x in self._for_attention(images, Translation(direction=direction))[0].to(self.device).split(1):
+        scaled, _ = self._for_attention(images, Translation.parse({"direction": direction}))
+        for x in scaled.to(self.device).split(1):
             there = GeneratorPass(generator, self.discriminator(direction), x, *generator.extra_inputs(x))
             maps.append([each.detach().cpu() for each in there.maps(list(there.trace.features))])
         return dict(zip(there.trace.features, map(torch.cat, zip(*maps, strict=True)), strict=True))

@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.nn.functional import conv2d, gelu, interpolate, layer_norm, linear, normalize, scaled_dot_product_attention
 
 from ..download import hub_folder
+from .discriminators import IMAGENET
 
 # %% ../../nbs/lib/recipes/05_dinov2.ipynb #d4c032e1
 WIDTH, HEADS, PATCH, PATCHES = 384, 6, 14, 16
@@ -35,9 +36,8 @@ class Dinov2:
 
     def _embedded(self, images: Tensor, grid: list[Any]) -> Tensor:
         x = interpolate(images.float(), [PATCH * side for side in grid], mode="bilinear", antialias=True) / 2 + 0.5
-        x = (x - x.new_tensor([0.485, 0.456, 0.406])[:, None, None]) / x.new_tensor([0.229, 0.224, 0.225])[
-            :, None, None
-        ]
+        mean, spread = x.new_tensor(IMAGENET)[:, :, None, None]
+        x = (x - mean) / spread
         kernel, bias = (self.weights[f"embeddings.patch_embeddings.projection.{kind}"] for kind in ("weight", "bias"))
         positions = self.weights["embeddings.position_embeddings"]
         square = positions[:, 1:].mT.unflatten(2, (math.isqrt(positions.shape[1]), -1)).float()

@@ -21,7 +21,8 @@ from ..download import hub_folder
 from ..inference.models import Model
 from ..method.networks import last_blocks
 from ..options import UserError, suggest
-from .extractors import IMAGENET, normalised
+from ..recipes.discriminators import IMAGENET
+from .extractors import normalised
 from .measures import Detected, means, measured
 from .outlines import per_image
 from .shortcuts import as_saved, attention_on_object, background_change

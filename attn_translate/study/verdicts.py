@@ -232,7 +232,9 @@ def mask_table(results: StoredResults) -> Table:
 
     groups = {
         "CycleGAN's failures": [
-            Comparison(task, results.spill(task.dataset), names, *(on_failures(task, name) for name in names))
+            Comparison(
+                task, results.spill(task.dataset), names, on_failures(task, names[0]), on_failures(task, names[1])
+            )
             for task in both
         ],
         "All test images": [
