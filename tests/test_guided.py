@@ -200,7 +200,9 @@ def test_another_generator_names_the_preset_to_start_from():
         resolve(dataset="photos", generator="edit")
 
 
-@pytest.mark.parametrize(("name", "kept"), [("apple2orange", True), ("horse2zebra", True), ("maps", False)])
+@pytest.mark.parametrize(
+    ("name", "kept"), [("apple2orange", True), ("horse2zebra", True), ("maps", False), ("monet2photo", False)]
+)
 def test_a_shipped_model_is_small_and_translates_both_ways(name, kept, random_dinov2):
     model, x = load(name, "cpu"), noise(3, 32, 32)
     assert model_path(name).stat().st_size < 5e6 and model.note["step"] == model.note["settings"]["steps"]
