@@ -136,7 +136,7 @@ def encode_image(image: Image.Image, suffix: str, tags: Mapping[int, Any] | None
     if kind == "jpg" and image.has_transparency_data:
         image = as_picture(image).on_white().convert(image.mode.removesuffix("A"))
     options |= {"tiffinfo": {**tags, **_MARK}} if kind == "tif" else {"exif": marked_exif(tags)}
-    image.save(file, **_ENCODERS[kind], **options)
+    image.save(file, **_ENCODERS[kind] | options)
     return file.getvalue()
 
 

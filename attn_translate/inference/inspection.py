@@ -18,8 +18,9 @@ from torch.nn.functional import adaptive_avg_pool2d, interpolate
 from ..config import DIRECTIONS, SOURCE
 from ..data.collection import Collection
 from ..data.datasets import Dataset
-from ..data.images import read_image, save_image, to_image
+from ..data.images import encode_image, read_image, to_image
 from ..data.pictures import grid, overlay
+from ..files import write_bytes
 from ..method.networks import Cycle, Networks, last_blocks
 from ..method.objective import GeneratorPass
 
@@ -106,7 +107,8 @@ def write_sheet(
     sheet = Image.new("RGB", (COLUMNS * side, -(-len(tiles) // COLUMNS) * side))
     for i, tile in enumerate(tiles):
         sheet.paste(to_image(tile), (i % COLUMNS * side, i // COLUMNS * side))
-    save_image(sheet, path)
+    smaller: dict[str, Any] = {"quality": 80, "subsampling": 2} if side > 128 else {}  # under a megabyte
+    write_bytes(path, encode_image(sheet, path.suffix, **smaller))
     return {"side": side, "images": chosen, "tiles": {name: len(row) for name, row in kinds.items()}}
 
 
