@@ -163,7 +163,7 @@ class StoredResults:
         if not self.by_detector(task.dataset):
             return {seed: score["per_image"]["spill"] for seed, score in self.scores(task, method).items()}
         every = [score for name in self.methods(task.dataset) for score in self.detections(task, name).values()]
-        shared = set.intersection(*(set(score["per_image"]["image"]) for score in every))  # machines round otherwise
+        shared = set.intersection(*(set(score["per_image"]["image"]) for score in every))  # rounding can add one
         return {
             seed: [spill for image, spill in by_image(score, "spill").items() if image in shared]
             for seed, score in self.detections(task, method).items()

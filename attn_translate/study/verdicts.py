@@ -89,10 +89,13 @@ PRIMARY = Task("horse2zebra", "AtoB")
 
 
 def _layers(results: StoredResults, task: Task) -> list[Comparison]:
-    masks = results.by_masks(task.dataset)
-    scores = (results.scores if masks else results.detections)(task, "attention")
-    shares = {seed: score["attention_by_layer"] for seed, score in scores.items() if score.get("attention_by_layer")}
-    measure = "attention_on_object" if masks else "attention_in_boxes"
+    shares = {
+        seed: score["attention_by_layer"]
+        for seed, result in results.runs(task.dataset, "attention").items()
+        for score in result["scores"]
+        if score["direction"] == task.direction and score.get("attention_by_layer")
+    }
+    measure = "attention_on_object" if task.dataset == "shapes" else "attention_in_boxes"
     layers = {
         layer: Sample({seed: row[layer] for seed, row in shares.items()}) for layer in next(iter(shares.values()), {})
     }
