@@ -78,7 +78,7 @@ PRESETS: dict[str, dict[str, Any]] = {
         "checkpoint_every": 500,
     },
     "paper": {},
-    "paper-64": {"steps": 3000, "image_size": 64},
+    "paper-64": {"steps": 2300, "image_size": 64},
 }
 PRESETS["strict"] = PRESETS["guided"] | {"cycle_slack": 0.0}
 
