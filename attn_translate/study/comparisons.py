@@ -35,6 +35,11 @@ class Comparison(NamedTuple):
         "The second's mean over the seeds that both have."
         return Sample({seed: self.second.values[seed] for seed in self.difference.values}).mean
 
+    @property
+    def of_interest(self) -> float:
+        "The difference that `gain` would make; NaN where there is no gain to look for."
+        return -self.gain * self.baseline if self.gain > 0 and self.baseline > 0 else math.nan
+
     def numbers(self) -> dict[str, Any]:
         "One row of a CSV file. The means are over the seeds that both have."
         paired = self.difference
@@ -45,7 +50,7 @@ class Comparison(NamedTuple):
             "first_mean": self.baseline + paired.mean,
             "second_mean": self.baseline,
             **paired.as_difference(),
-            "of_interest": -self.gain * self.baseline if self.gain > 0 and self.baseline > 0 else math.nan,
+            "of_interest": self.of_interest,
         }
 
 

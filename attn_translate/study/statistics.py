@@ -149,7 +149,7 @@ class StoredResults:
         both = [*self.detections(task, method).items(), *self.scores(task, method).items()]
         return {seed: score for seed, score in both if measure in score}
 
-    def any_score(self, task: Task, measure: str = "images") -> dict[str, Any]:
+    def any_score(self, task: Task, measure: str) -> dict[str, Any]:
         "One score that holds `measure`, for the counts and baselines that all share; empty if there is none."
         found = (self._holding(task, method, measure) for method in self.methods(task.dataset))
         return next((score for scores in found for score in scores.values()), {})

@@ -26,7 +26,7 @@ def _judged(comparisons: list[Comparison], seeds: int | None = None) -> dict[str
     lows = [each.difference.interval(0.05 / len(comparisons), seeds)[0] for each in comparisons]
     favour = sum(each.difference.interval(seeds=seeds)[1] < 0 for each in comparisons)
     against = sum(low > 0 for low in lows)
-    smaller = sum(low > each.numbers()["of_interest"] for low, each in zip(lows, comparisons, strict=True))
+    smaller = sum(low > each.of_interest for low, each in zip(lows, comparisons, strict=True))
     holds = {
         "contradicted": against,
         "supported": comparisons and favour == len(comparisons),
