@@ -183,6 +183,9 @@ class Settings(Machine):
         "auto", description="whether a guided generator may change the background: auto, keep or change"
     )
     background_weight: float = Field(0.0, ge=0, description="weight of the change to a background that is kept")
+    leave_out: Literal["nothing", "components", "waves"] = Field(
+        "nothing", description="for ablations, an input that a guided generator doesn't get: components or waves"
+    )
     attention_weight: float = Field(1.0, ge=0, description="weight of the attention consistency loss")
     attention_distance: Literal["rescaled", "literal"] = Field(
         "rescaled", description="rescaled, or literal for Eq. 3 as printed"
@@ -240,6 +243,8 @@ class Settings(Machine):
                 f"discriminator=guided and background_weight need generator=guided, not {self.generator}; "
                 "start from preset=small or preset=paper."
             )
+        if self.generator != "guided" and self.leave_out != "nothing":
+            raise UserError(f"Only generator=guided has {self.leave_out} to leave out; drop leave_out.")
         if self.load_size > 8192:
             raise UserError(f"Images would be resized to {self.load_size} px, over the limit of 8192; lower zoom.")
         if self.attention_blocks > self.blocks:

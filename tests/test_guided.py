@@ -136,6 +136,14 @@ def test_the_gain_and_shift_give_the_translation(values, random_dinov2):
     torch.testing.assert_close((1 + gain) * x + shift, network.trace(x, *network.extra_inputs(x)).image)
 
 
+@pytest.mark.parametrize(("part", "reader"), [("waves", "waves2"), ("components", "guide8")])
+def test_leaving_an_input_out_is_cutting_its_layer_off(part, reader, random_dinov2):
+    whole, without, x = generator(), generator(leave_out=part), noise(2, 3, 32, 48)
+    assert not torch.allclose(without(x), whole(x))
+    torch.nn.init.zeros_(getattr(whole.network, reader).weight)
+    torch.testing.assert_close(without(x), whole(x))
+
+
 def test_tiles_match_the_whole(random_dinov2):
     network, x = generator(keep=False), noise(1, 3, 160, 640)
     torch.testing.assert_close(translate_tiled(network, x, 128), network(x).detach(), atol=1e-4, rtol=0)
@@ -166,7 +174,7 @@ def test_a_run_begun_when_small_was_the_default_resumes(named, random_resnet, da
         signal_at(patch, 0)
         train(**values, preset="small")
     (config,) = tmp_path.rglob("config.json")
-    newer = "crop_size", "disc_lr_ratio", "background", "background_weight"
+    newer = "crop_size", "disc_lr_ratio", "background", "background_weight", "leave_out"
     config.write_text(json.dumps({k: v for k, v in json.loads(config.read_text()).items() if k not in newer}))
     run = train(**values)
     assert (run.path, run.settings.preset, run.finished) == (config.parent, "small", True)

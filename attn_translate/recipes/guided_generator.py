@@ -108,6 +108,7 @@ class GuidedGenerator(Generator):
         super().__init__()
         self.reach, self.kept_per_pixel = 96 + 24 * settings.blocks, 4 * settings.width
         self.shown_channels = 4 if settings.discriminator == "guided" else 3
+        self.leave_out = settings.leave_out
         self.guide, self.network = Guide(), GuidedUNet(settings.width, settings.blocks)
         self.mask = _conv(2 * settings.width, 1, 1) if settings.mask else None
         self.register_buffer("keeps_background", torch.zeros(()))
@@ -143,6 +144,10 @@ class GuidedGenerator(Generator):
         if guide is None:
             guide = interpolate(self.guide(x), (height // 8, width // 8), mode="bilinear")
         waves = wave_banks(height // 2, width // 2, randoms or [np.random.default_rng(0)], x.device)
+        if self.leave_out == "components":
+            guide = torch.cat([guide[:, :1], torch.zeros_like(guide[:, 1:])], 1)
+        if self.leave_out == "waves":
+            waves = torch.zeros_like(waves)
         return [guide.to(x), waves.to(x).expand(count, -1, -1, -1)]
 
     def conditioned(self, images: Tensor, *extra: Tensor) -> Tensor:
