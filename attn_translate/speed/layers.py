@@ -107,9 +107,9 @@ class MatrixConv(nn.Module):
 _Network = TypeVar("_Network", bound=nn.Module)
 
 
-def memory_layout(device: torch.device, trained_in: torch.dtype | None = None) -> torch.memory_format:
-    "The order in memory that convolutions on `device` are fastest with."
-    slow_gradients = (device.type, trained_in) == ("cpu", torch.float32)  # of the weights, by half again
+def memory_layout(device: torch.device, wide_in_fp32: bool = False) -> torch.memory_format:
+    "The order in memory that convolutions on `device` are fastest with, or the training of wide ones in fp32."
+    slow_gradients = device.type == "cpu" and wide_in_fp32  # of the weights, by half again
     return torch.contiguous_format if device.type == "mps" or slow_gradients else torch.channels_last
 
 
@@ -119,10 +119,12 @@ def _suits_matrix_product(layer: nn.Module) -> bool:
     return all(pair[0] == pair[1] for pair in (layer.kernel_size, layer.stride, layer.padding))
 
 
-def tuned_copy(network: _Network, dtype: torch.dtype, training: bool = False, products: bool = False) -> _Network:
+def tuned_copy(
+    network: _Network, dtype: torch.dtype, layout: torch.memory_format | None = None, products: bool = False
+) -> _Network:
     "A faster `network` in `dtype`, whose parameters keep their names; `products` allows `MatrixConv`."
     device = next(network.parameters()).device
-    twin, layout = copy.deepcopy(network), memory_layout(device, dtype if training else None)
+    twin, layout = copy.deepcopy(network), layout or memory_layout(device)
     for tensor in filter(torch.is_floating_point, [*twin.parameters(), *twin.buffers()]):
         tensor.data = tensor.data.to(dtype, memory_format=layout if tensor.ndim == 4 else torch.preserve_format)
     for row in [module for module in twin.modules() if isinstance(module, nn.Sequential)]:

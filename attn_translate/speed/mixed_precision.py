@@ -16,9 +16,11 @@ from .layers import tuned_copy
 class WorkingCopy:
     "The networks that the passes run on, and the fp32 weights behind them."
 
-    def __init__(self, master: Networks, dtype: torch.dtype, compiled: bool = False) -> None:
+    def __init__(
+        self, master: Networks, dtype: torch.dtype, layout: torch.memory_format | None = None, compiled: bool = False
+    ) -> None:
         self.master, self.dtype = master, dtype
-        self.networks = tuned_copy(master, dtype, training=True, products=compiled)
+        self.networks = tuned_copy(master, dtype, layout, products=compiled)
         self.copies: dict[str, Tensor] = dict(self.networks.named_parameters())
         self.weights: dict[str, Tensor] = {name: master.get_parameter(name) for name in self.copies}
         sizes = [weight.numel() for weight in self.weights.values()]

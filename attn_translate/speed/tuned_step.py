@@ -120,9 +120,10 @@ class TunedTrainer(Trainer):
         device, size = next(networks.parameters()).device, settings.crop_side
         load_unstored(networks)  # before they are copied
         self.distributed, self.dtype = distributed, choose_dtype(device, settings.precision)
-        self.working = WorkingCopy(networks, self.dtype, worth_compiling(settings, device))
+        self.layout = memory_layout(device, self.dtype == torch.float32 and settings.generator != "guided")
+        self.working = WorkingCopy(networks, self.dtype, self.layout, worth_compiling(settings, device))
         super().__init__(networks, settings, distributed.share(settings.batch_size))
-        self.layout, self.threads = memory_layout(device, self.dtype), CycleThreads(device, settings.cuda_graphs)
+        self.threads = CycleThreads(device, settings.cuda_graphs)
 
         real = self._laid_out(torch.zeros(settings.batch_size // distributed.size, 3, size, size, device=device))
         parameters = [real.new_zeros(len(real), AUGMENTATION_PARAMETERS)] if settings.augment else []
