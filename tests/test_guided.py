@@ -10,6 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from PIL import Image
 from support import GUIDED, ROOT, assert_identical, losses, noise, signal_at, weights
+from torchvision.transforms.functional import rgb_to_grayscale
 
 from attn_translate import evaluate, load, train
 from attn_translate.config import METHODS
@@ -149,13 +150,14 @@ def test_tiles_match_the_whole(random_dinov2):
     torch.testing.assert_close(translate_tiled(network, x, 128), network(x).detach(), atol=1e-4, rtol=0)
 
 
-def test_onnx_holds_the_guide_and_has_free_sizes(random_dinov2, tmp_path):
-    network = generator()
-    path = export(Model({"AtoB": network}, {}, 48, "cpu"), tmp_path / "G.onnx")
+def test_onnx_holds_the_guide_has_free_sizes_and_makes_a_grey_domain_grey(random_dinov2, tmp_path):
+    network, note = generator(), {"domains": {"B": {"grey": True}}}
+    path = export(Model({"AtoB": network}, {}, 48, "cpu", note=note), tmp_path / "G.onnx")
     session = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"])
     for shape in (1, 3, 48, 48), (2, 3, 96, 32), (1, 3, 256, 384):
         x = noise(*shape)
-        np.testing.assert_allclose(session.run(None, {"image": x.numpy()})[0], network(x).detach(), atol=1e-3)
+        expected = rgb_to_grayscale(network(x).detach(), 3)
+        np.testing.assert_allclose(session.run(None, {"image": x.numpy()})[0], expected, atol=1e-3)
 
 
 def test_the_stored_guided_model_opens(random_resnet):

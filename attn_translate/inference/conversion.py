@@ -22,8 +22,9 @@ from torch.nn.functional import pad
 
 from ..config import Direction
 from ..files import PathLike, absolute, write_bytes
+from .finishing import greyed
 from .models import Model
-from ..jobs import OneWay
+from ..jobs import OneWay, Translation
 from ..method.networks import Generator, Networks, PatchDiscriminator, Residual, ResnetGenerator
 from ..options import UserError
 from ..storage.weights import write_tensors
@@ -162,9 +163,9 @@ def named_direction(path: Path) -> Direction | None:
 class _AnySize(nn.Module):
     "A generator whose input is extended to the sides that it needs, as in translating, and cut back."
 
-    def __init__(self, generator: Generator) -> None:
+    def __init__(self, generator: Generator, grey: bool) -> None:
         super().__init__()
-        self.generator = generator
+        self.generator, self.grey = generator, grey
 
     def forward(self, image: Tensor) -> Tensor:
         (height, width), multiple = image.shape[2:], self.generator.multiple
@@ -172,19 +173,19 @@ class _AnySize(nn.Module):
             down, right = ((side + multiple - 1) // multiple * multiple - side for side in (height, width))
             image = pad(image, (0, right, 0, down), mode="replicate")
         translation: Tensor = self.generator(image)
-        return translation[:, :, :height, :width]
+        return (greyed(translation) if self.grey else translation)[:, :, :height, :width]
 
 
-def as_onnx(generator: Generator) -> bytes:
-    "`generator` as the content of one ONNX file."
+def as_onnx(generator: Generator, grey: bool) -> bytes:
+    "`generator` as the content of one ONNX file; `grey` says whether its target domain is."
     if not find_spec("onnxscript"):
         raise UserError("Export to ONNX needs two more packages; run: pip install onnx onnxscript")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     example = next(generator.parameters()).new_zeros(2, 3, 8 * generator.multiple + 3, 10 * generator.multiple + 2)
-    _AnySize(generator)(example[:1])  # loads any frozen network, which can't be done while exporting
+    _AnySize(generator, grey)(example[:1])  # loads any frozen network, which can't be done while exporting
     with warnings.catch_warnings(action="ignore"):
         program = torch.onnx.export(
-            _AnySize(generator).eval(),
+            _AnySize(generator, grey).eval(),
             (example,),
             input_names=["image"],
             output_names=["translation"],
@@ -229,6 +230,7 @@ def export(model: Model, target: PathLike, direction: str | None = None) -> Path
     asked, named = OneWay.parse({"direction": direction}).direction, named_direction(path)
     if asked and named and asked != named:
         raise UserError(f"The name {path.name} says {named}, and the direction is {asked}; change one of them.")
-    generator = model.generators[model.direction(asked or named)]
-    write_bytes(path, as_pth(generator) if path.suffix == ".pth" else as_onnx(generator))
+    options = Translation.parse({"direction": asked or named})
+    generator, (grey, _) = model.generators[model.direction(options.direction)], model.target(options)
+    write_bytes(path, as_pth(generator) if path.suffix == ".pth" else as_onnx(generator, grey))
     return path
