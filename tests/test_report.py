@@ -9,12 +9,15 @@ import pytest
 import scipy.stats
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from support import ROOT, contents
 
 from attn_translate import UserError
 from attn_translate.jobs import Reporting
 from attn_translate.resolving import resolve
 from attn_translate.storage.results import result_path
+from attn_translate.study.figures import panels
+from attn_translate.study.plots import Captioned
 from attn_translate.study.report import report, report_tables
 from attn_translate.study.statistics import Sample, StoredResults, seeds_for
 from attn_translate.study.tables import all_tables
@@ -213,6 +216,15 @@ def test_a_datasets_name_stays_text(tmp_path):
     md, tex, csv = ((tmp_path / "tables/small" / f"table-1.{kind}").read_text() for kind in ("md", "tex", "csv"))
     assert r"=1+1\|\<b\>\$\\oops\$\_" in md and r"\oops" not in tex
     assert f"'{name}" in set(pd.read_csv(io.StringIO(csv))["dataset"])
+
+
+def test_large_photographs_keep_every_pixel_in_a_jpeg(tmp_path):
+    tile = Image.new("RGB", (256, 256), "red")
+    path = Captioned(panels(2 * [("A task", {"input": [tile]})]), "Figure 1. <b>").save(tmp_path / "figure-1")
+    red = (np.abs(np.asarray(Image.open(path), int) - [255, 0, 0]).max(2) < 100).sum()
+    assert red == pytest.approx(2 * 256**2, rel=0.03)
+    assert {each.suffix for each in tmp_path.iterdir()} == {".jpg", ".md", ".tex"}
+    assert path.with_suffix(".md").read_text() == "![figure-1](figure-1.jpg)\n\nFigure 1. \\<b\\>\n"
 
 
 @pytest.mark.parametrize(

@@ -34,8 +34,9 @@ def test_a_sweep_end_to_end(tmp_path):
     stored = (outputs / "results/shapes/demo/cyclegan/seed3.json").read_text()
     assert json.loads(stored)["settings"]["seed"] == 3 and str(tmp_path) not in stored
     made = contents(outputs / "tables") | contents(outputs / "figures")
-    wanted = {f"figure-{n}.png" for n in (1, 2, 3, 4, 6)} | {f"table-1.{kind}" for kind in ("md", "csv", "tex")}
-    assert wanted <= {path.name for path in made}
+    for stem, kinds in ("figure-1", {".png", ".pdf", ".md", ".tex"}), ("table-1", {".md", ".csv", ".tex"}):
+        assert {path.suffix for path in made if path.stem == stem} == kinds
+    assert {path.stem for path in made if path.suffix == ".png"} == {"figure-1", "curves", "seeds"}  # no attention run
 
     for name in "runs", "tables", "figures":
         shutil.rmtree(outputs / name)
