@@ -87,8 +87,8 @@ def test_rows_pair_by_seed_and_show_what_is_missing(tmp_path):
 
 def test_verdicts_follow_the_intervals(tmp_path):
     for dataset, shift in ("horse2zebra", -10), ("maps", 10):
-        store(tmp_path, dataset, "cyclegan", [100, 200, 300])
-        store(tmp_path, dataset, "attention", [100 + shift, 200.1 + shift, 300.2 + shift])
+        store(tmp_path, dataset, "cyclegan", [100, 200, 300], spill=[1] * 100)
+        store(tmp_path, dataset, "attention", [100 + shift, 200.1 + shift, 300.2 + shift], spill=[1] * 100)
     found = verdicts(evidence(tmp_path)).shown
     assert [(row.Claim[:2], row.Verdict, row.Comparisons) for row in found.itertuples()] == [
         ("1.", "supported", 4),
@@ -109,6 +109,15 @@ def test_a_verdict_says_no_once_the_papers_gain_is_outside_the_interval(tmp_path
     row = verdicts(evidence(tmp_path)).shown.set_index("Claim").loc["3, primary comparison: horse to zebra"]
     assert row["Verdict"] == expected  # the interval reaches 2.484 wobbles, and the paper gains 17 of 100
     assert row["Seeds to decide"] == {6: "", 7: "4"}[wobble]
+
+
+def test_seeds_that_agree_on_a_count_by_chance_decide_nothing(tmp_path):
+    store(tmp_path, "horse2zebra", "cyclegan", [2 / 4, 3 / 4])
+    store(tmp_path, "horse2zebra", "attention", [1 / 4, 2 / 4])
+    found = verdicts(evidence(tmp_path)).shown.set_index("Claim")
+    row = found.loc["3, primary comparison: horse to zebra"]
+    assert (row["Verdict"], row["Seeds to decide"]) == ("inconclusive", "7")  # the first n whose t is below its root
+    assert found["Verdict"].iloc[-1] == "inconclusive"  # four images can't show that a failure is rarer than 1 in 20
 
 
 @given(st.floats(0.3, 3))

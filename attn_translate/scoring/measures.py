@@ -71,6 +71,7 @@ class Measure(NamedTuple):
     beside_shortcuts: bool = True  # whether the report's tables of shortcuts add it to their main measures
     unit: str = ""
     better: Literal["lower", "higher", None] = "lower"  # `None` for a number that others are read against
+    counted: bool = False  # whether it is a count of images, as a share of all
 
 # %% ../../nbs/lib/scoring/04_measures.ipynb #414001fc
 def _noise_gain(batch: Translated) -> Tensor:
@@ -118,7 +119,7 @@ _aside = partial(Measure, beside_shortcuts=False)
 MEASURES: dict[str, Measure] = {
     "fid": _aside("FID", 1),
     "kid": _aside("KID", 4),
-    "source_share": _aside("Share still source", 3),
+    "source_share": _aside("Share still source", 3, counted=True),
     "coat_left": _aside("Coat left", 3, of_shapes=_coat_left, unit="share"),
     "background_change": _aside("Background change", 1, of_shapes=_background_change, unit="grey levels"),
     "reconstruction_error": Measure(
@@ -139,10 +140,15 @@ MEASURES: dict[str, Measure] = {
     "mask_area": _aside("Area of the learned mask", 3, of_shapes=_mask_area, unit="share", better=None),
     "mask_overlap": _aside("Its overlap with the true one", 3, of_shapes=_mask_overlap, unit="share", better="higher"),
     "source_found": Measure(
-        "Source still found", 2, of_detections=lambda batch: _found(batch.source_after), unit="share"
+        "Source still found", 2, of_detections=lambda batch: _found(batch.source_after), unit="share", counted=True
     ),
     "target_found": Measure(
-        "Target found", 2, of_detections=lambda batch: _found(batch.target_after), unit="share", better="higher"
+        "Target found",
+        2,
+        of_detections=lambda batch: _found(batch.target_after),
+        unit="share",
+        better="higher",
+        counted=True,
     ),
     "change_outside_boxes": Measure("Change outside the boxes", 1, of_detections=_change_outside, unit="grey levels"),
     "attention_in_boxes": Measure(

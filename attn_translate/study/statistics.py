@@ -25,13 +25,15 @@ class Sample:
     "One number for each seed."
 
     values: Mapping[int, float]
+    resolution: float = 0  # what one image adds to a counted share
 
     def __len__(self) -> int:
         return len(self.values)
 
     def __sub__(self, other: "Sample") -> "Sample":
         "The differences, for the seeds that both have."
-        return Sample({seed: value - other.values[seed] for seed, value in self.values.items() if seed in other.values})
+        values = {seed: value - other.values[seed] for seed, value in self.values.items() if seed in other.values}
+        return Sample(values, max(self.resolution, other.resolution))
 
     @property
     def mean(self) -> float:
@@ -45,7 +47,7 @@ class Sample:
     def interval(self, risk: float = 0.05, seeds: int | None = None) -> tuple[float, float]:
         "The bounds that hold the true mean but for `risk`, or would with that many `seeds`; NaN for fewer than two."
         seeds = seeds or len(self)
-        half = float(t.ppf(1 - risk / 2, seeds - 1)) * self.spread / math.sqrt(seeds or 1)
+        half = float(t.ppf(1 - risk / 2, seeds - 1)) * max(self.spread, self.resolution) / math.sqrt(seeds or 1)
         return self.mean - half, self.mean + half
 
     def as_difference(self) -> dict[str, float]:
@@ -156,7 +158,9 @@ class StoredResults:
 
     def sample(self, task: Task, method: str, measure: str) -> Sample:
         "One measure of one method."
-        return Sample({seed: score[measure] for seed, score in self._holding(task, method, measure).items()})
+        scores = self._holding(task, method, measure)
+        one_image = max((1 / score["images"] for score in scores.values() if MEASURES[measure].counted), default=0)
+        return Sample({seed: score[measure] for seed, score in scores.items()}, one_image)
 
     def spills(self, task: Task, method: str) -> dict[int, list[float]]:
         "For each seed, each test image's change where none is wanted."

@@ -72,7 +72,8 @@ def _rarity(results: StoredResults, task: Task) -> Comparison:
     others = {seed: without[other] for seed, other in zip(seeds, seeds[1:] + seeds[:1], strict=True) if seed != other}
     shares = {seed: amplified(other, with_term[seed]) for seed, other in others.items() if seed in with_term}
     bars = {seed: amplified(other, without[seed]) + RARE for seed, other in others.items()}
-    return Comparison(task, "amplified", ("attention", f"cyclegan + {RARE}"), Sample(shares), Sample(bars))
+    one_image = max((1 / len(spill) for spill in without.values()), default=0)
+    return Comparison(task, "amplified", ("attention", f"cyclegan + {RARE}"), Sample(shares, one_image), Sample(bars))
 
 # %% ../../nbs/lib/study/07_verdicts.ipynb #38c1842c
 CLAIMS = {
