@@ -43,7 +43,7 @@ def store(
         result = {
             "format_version": 1,
             "dataset": dataset,
-            "settings": resolve(preset="small", method=method, seed=seed, **settings).recipe,
+            "settings": resolve(**{"preset": "small"} | settings, method=method, seed=seed).recipe,
             "data": {"train": "x", "trainA": 6, "trainB": 7},
             "scores": [score | {"direction": direction} for score in scores for direction in ("AtoB", "BtoA")],
             "sheets": {},
@@ -160,6 +160,22 @@ def test_dinov2s_distances_are_not_called_fid_or_set_beside_the_papers(tmp_path)
     table = all_tables(StoredResults(Reporting.parse({"outputs": tmp_path, "extractor": "dinov2"})))["table-1"]
     assert set(table.shown["Measure"]) == {"FD", "KD", ""} and "The paper's †" not in table.shown
     assert r"\caption{Datasets with" in table.latex("one") and r"\label{tab:one}" in table.latex("one")
+
+
+def test_an_unnamed_preset_is_the_studys_where_the_folder_has_it(tmp_path, monkeypatch):
+    def reported(**options):
+        return report(outputs=tmp_path, **options).tables["verdicts"].title.split()[-1]
+
+    monkeypatch.setattr("attn_translate.study.report.report_figures", lambda results: {})
+    store(tmp_path, "horse2zebra", "cyclegan", [1])
+    assert reported() == "small"
+    store(tmp_path, "horse2zebra", "cyclegan", [1], extractor="dinov2", preset="strict")
+    assert [reported(), reported(preset="small"), reported(extractor="inception-imagenet")] == [
+        "strict",
+        "small",
+        "small",
+    ]
+    assert {path.name for path in (tmp_path / "tables").iterdir()} == {"small", "strict-dinov2"}
 
 
 def test_the_comparisons_are_those_of_the_verdicts(tmp_path):

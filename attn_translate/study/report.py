@@ -16,6 +16,7 @@ from matplotlib.ticker import PercentFormatter
 from ..data.images import read_image
 from ..jobs import Reporting
 from ..resolving import with_config
+from ..storage.results import read_results
 from . import figures
 from .documents import Table, as_markdown
 from .plots import PANELS, Captioned, draw_term, house_style, logged_terms, long_log
@@ -174,9 +175,15 @@ def report_figures(results: StoredResults) -> dict[str, Captioned]:
     return {name: each for name, each in drawn.items() if each}
 
 
+def _meant(values: dict[str, Any]) -> Reporting:
+    study = Reporting.parse({"preset": "strict", "extractor": "dinov2"} | values)
+    unnamed = "preset" not in values and any(map(study.scores, read_results(study.folder / "results", study.preset)))
+    return study if unnamed else Reporting.parse(values)
+
+
 def report(**values: Any) -> Report:
     "Write all tables and figures of one preset; the options are those of `Reporting`."
-    options = Reporting.parse(with_config(values, Reporting))
+    options = _meant(with_config(values, Reporting))
     results, usual = StoredResults(options), Reporting.parse({"preset": options.preset})
     other = any(options.extractor_for(name) != usual.extractor_for(name) for name in results.datasets)
     place = "-".join([options.preset, *[str(options.extractor)] * other, *["all"] * (options.protocol == "all")])

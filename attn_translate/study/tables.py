@@ -84,7 +84,7 @@ def decimals(measure: str, spread: float) -> int:
 
 def rounded(row: dict[str, Any], form: str, *keys: str) -> str:
     "The values of `keys` in `form`, with the decimals that the row's spread supports."
-    return filled(form, *(row[key] for key in keys), spec=f".{decimals(row['measure'], row['sd'])}f")
+    return filled(form, *(row[key] for key in keys), spec=f"z.{decimals(row['measure'], row['sd'])}f")
 
 
 def with_interval(row: dict[str, Any], key: str = "difference", spec: str = "") -> str:
