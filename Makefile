@@ -20,9 +20,12 @@ demo: install
 
 report: install
 	.venv/bin/papermill nbs/report.ipynb out.ipynb -p preset demo
+	.venv/bin/papermill nbs/report.ipynb out.ipynb -p preset small
+	.venv/bin/papermill nbs/report.ipynb out.ipynb -p preset small -p extractor dinov2
+	.venv/bin/papermill nbs/report.ipynb out.ipynb -p preset small -p extractor dinov2 -p outputs outputs/unaugmented
+	.venv/bin/papermill nbs/report.ipynb out.ipynb -p preset guided -p extractor dinov2
+	.venv/bin/papermill nbs/report.ipynb out.ipynb -p preset strict
 	.venv/bin/papermill nbs/report.ipynb out.ipynb
-	.venv/bin/papermill nbs/report.ipynb out.ipynb -p extractor dinov2
-	.venv/bin/papermill nbs/report.ipynb out.ipynb -p extractor dinov2 -p outputs outputs/unaugmented
 
 # pytest includes the check that attn_translate/ is what the notebooks export.
 test: install

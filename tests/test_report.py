@@ -201,6 +201,12 @@ def test_gains_and_gaps_are_shares_of_cyclegans_fid(tmp_path):
     assert row == ["Horse → Zebra", 2, "20.0%", "-4.0% [-16.7%, +8.7%]", "-17.0%"]  # 27.94 for 33.66
 
 
+def test_a_change_is_a_share_of_the_seeds_that_it_was_measured_on(tmp_path):
+    store(tmp_path, "horse2zebra", "cyclegan", [100, 100, 400])
+    store(tmp_path, "horse2zebra", "attention", [110, 130])
+    assert spread_table(evidence(tmp_path)).numbers["change"][0] == pytest.approx(0.2)
+
+
 def test_the_mask_is_judged_on_cyclegans_failures(tmp_path):
     for method, spill in ("cyclegan", [1, 9, 1, 1]), ("attention", [50, 8, 1, 1]), ("attention-masked", [1, 3, 70, 1]):
         store(tmp_path, "horse2zebra", method, [1, 2], spill=spill)
@@ -252,11 +258,10 @@ def test_large_photographs_keep_every_pixel_in_a_jpeg(tmp_path):
     assert path.with_suffix(".md").read_text() == "![figure-1](figure-1.jpg)\n\nFigure 1. \\<b\\>\n"
 
 
-@pytest.mark.parametrize(
-    ("place", "options"), [("demo", {"preset": "demo"}), ("small", {}), ("small-dinov2", {"extractor": "dinov2"})]
-)
-def test_the_committed_tables_are_those_of_the_committed_results(place, options, tmp_path):
-    for name, table in report_tables(StoredResults(Reporting(**options))).items():
+@pytest.mark.parametrize("place", ["demo", "small", "small-dinov2", "guided-dinov2", "strict", "strict-dinov2"])
+def test_the_committed_tables_are_those_of_the_committed_results(place, tmp_path):
+    preset, _, extractor = place.partition("-")
+    for name, table in report_tables(StoredResults(Reporting(preset=preset, extractor=extractor or None))).items():
         table.save(tmp_path / place / name)
     rebuilt, committed = (
         {path.name: text for path, text in contents(folder).items()}

@@ -117,6 +117,7 @@ def effects_plot(results: StoredResults) -> Captioned | None:
         "from horse to zebra."
     )
     figure = Figure((7.4, 0.6 + sum(0.55 + 0.2 * size for size in groups.size())))
+    figure.set_layout_engine("constrained", w_pad=0.1)  # or the longest task's name touches the edge
     grid = figure.subplots(len(groups), squeeze=False, height_ratios=[1 + size for size in groups.size()])
     for axes, (measure, rows) in zip(grid.flat, groups, strict=True):
         bars = rows["change"] - rows["low"]

@@ -187,11 +187,12 @@ def _shares(results: StoredResults, task: Task) -> dict[str, Any]:
     comparison = between(results, task, "fid", "attention", "cyclegan")
     cyclegan, change = comparison.second, comparison.difference
     low, high = change.interval()
-    ours = {"gap": mean_gap(cyclegan), "change": change.mean, "low": low, "high": high}
+    ours = {"change": change.mean, "low": low, "high": high}
     return {
         **task._asdict(),
         "seeds": len(cyclegan),
-        **{name: value / cyclegan.mean if cyclegan.mean else math.nan for name, value in ours.items()},
+        "gap": mean_gap(cyclegan) / (cyclegan.mean or math.nan),
+        **{name: value / (comparison.baseline or math.nan) for name, value in ours.items()},
         "paper_other_protocol": -papers_gain(task, "fid"),
     }
 
