@@ -1,5 +1,7 @@
 "A tiny sweep, from the notebook to the figures."
 
+import base64
+import io
 import json
 import shutil
 
@@ -11,6 +13,7 @@ from PIL import Image
 from support import ROOT, TINY, contents
 
 from attn_translate import UserError, evaluate, train
+from attn_translate.study import planning
 from attn_translate.study.planning import overview, plan, slots, split_options
 from attn_translate.study.report import report
 
@@ -27,6 +30,15 @@ def test_a_sweep_end_to_end(tmp_path):
     with pytest.raises(papermill.PapermillExecutionError, match=r"cyclegan seed 4: .*holds other files"):
         papermill.execute_notebook(ROOT / "nbs/reproduce.ipynb", tmp_path / "out.ipynb", parameters)
 
+    shown = [
+        each.get("data", {})
+        for cell in nbformat.read(tmp_path / "out.ipynb", 4).cells
+        for each in cell.get("outputs", [])
+    ]
+    pictures = {data["text/plain"]: base64.b64decode(data["image/jpeg"]) for data in shown if "image/jpeg" in data}
+    assert pictures.keys() == {"figure-1.png", "curves.png", "seeds.png"}
+    assert all(Image.open(io.BytesIO(jpeg)).format == "JPEG" for jpeg in pictures.values())
+    assert not any("<IPython" in data.get("text/plain", "") for data in shown)
     assert {path.name for path in blocked.with_name("seed3").glob("*.ipynb")} == {"train.ipynb", "evaluate.ipynb"}
     for path, content in contents(blocked.with_name("seed3")).items():
         assert bytes(tmp_path) not in content and bytes(ROOT) not in content, path
@@ -79,6 +91,15 @@ def test_a_dry_run_writes_and_downloads_nothing(tmp_path):
     jobs = plan(*split_options({"preset": "paper", "dry_run": "true", "outputs": tmp_path, "data_dir": tmp_path}))
     assert len(jobs) == 3 * (10 + 3 * 2) and jobs[0].steps_left == 200 * 1334
     assert not list(tmp_path.iterdir())
+
+
+def test_each_method_is_estimated_at_its_own_pace(tmp_path, monkeypatch):
+    monkeypatch.setattr(planning, "stepper", lambda settings, device: 90 if settings.attention_weight else 30)
+    monkeypatch.setattr(planning, "median_seconds", lambda seconds, rounds: seconds)
+    jobs = planned(outputs=tmp_path, steps=10, seeds="3,4")
+    *rows, total = overview(jobs, [{"device": "cpu", "threads": 1}] * 2).splitlines()[1:]
+    assert [float(row.split()[-1]) for row in rows] == [5, 15, 5, 15]
+    assert total.startswith("About 0.33 hours")
 
 
 def test_a_login_node_needs_no_gpu(tmp_path):

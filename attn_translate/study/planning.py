@@ -157,15 +157,21 @@ def slots(study: Study, jobs: list[Job]) -> list[dict[str, Any]]:
     ]
 
 
+def _step_minutes(settings: Settings, worker: dict[str, Any]) -> float:
+    trial = settings.model_copy(update=worker | {"compile": "off", "steps": 100})
+    with running_on(trial) as device:
+        return median_seconds({"step": stepper(trial, device)}, rounds=1)["step"] / 60
+
+
 def overview(jobs: list[Job], workers: list[dict[str, Any]]) -> str:
     "The runs as a table, with the time left on this machine from a few timed steps without compiling."
     rows = [{"run": job.name, "state": "done" if job.done else "to do", "steps left": job.steps_left} for job in jobs]
-    table, waiting = pd.DataFrame(rows), [job for job in jobs if job.steps_left]
-    if not (workers and waiting):
+    table = pd.DataFrame(rows)
+    by_term = {job.settings.attention_weight > 0: job.settings for job in jobs if job.steps_left}
+    if not (workers and by_term):
         return str(table.to_string(index=False))
-    trial = waiting[-1].settings.model_copy(update=workers[0] | {"compile": "off", "steps": 100})
-    with running_on(trial) as device:
-        minutes = table["steps left"] * median_seconds({"step": stepper(trial, device)}, rounds=1)["step"] / 60
+    pace = {has_term: _step_minutes(settings, workers[0]) for has_term, settings in by_term.items()}
+    minutes = table["steps left"] * [pace.get(job.settings.attention_weight > 0, 0) for job in jobs]
     return (
         f"{table.assign(minutes=minutes.round(1)).to_string(index=False)}\n"
         f"About {minutes.sum() / 60 / len(workers):.2f} hours of training on this machine, {len(workers)} at a time; "

@@ -4,6 +4,7 @@
 __all__ = ['training_curves', 'seed_plot', 'effects', 'effects_plot', 'Report', 'report_tables', 'report_figures', 'report']
 
 # %% ../../nbs/lib/study/10_report.ipynb #82b5b613
+import base64
 import io
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -139,15 +140,22 @@ class Report(NamedTuple):
 
     def show(self, *names: str) -> None:
         "Show the named tables and figures in a notebook, or all of them."
-        from IPython.display import Image, Markdown, display
+        from IPython.display import display
+
+        def paragraph(text: str) -> None:
+            display({"text/markdown": as_markdown(text), "text/plain": text}, raw=True)  # a log shows the plain text
 
         for name in names or [*self.tables, *self.figures]:
             if name in self.figures:  # small enough that a notebook with all figures stays under a megabyte
                 (image := read_image(self.figures[name])).thumbnail((800, image.height))
                 image.save(file := io.BytesIO(), "JPEG", quality=60, optimize=True)
-                display(Image(file.getvalue(), format="jpeg"), Markdown(as_markdown(self.captions[name])))
+                jpeg = base64.b64encode(file.getvalue()).decode()
+                display({"image/jpeg": jpeg, "text/plain": self.figures[name].name}, raw=True)
+                paragraph(self.captions[name])
+            elif name in self.tables:
+                display(self.tables[name])
             else:
-                display(self.tables.get(name) or Markdown("The runs that this needs have not been made."))
+                paragraph("The runs that this needs have not been made.")
 
 
 def report_tables(results: StoredResults) -> dict[str, Table]:
