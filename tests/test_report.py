@@ -20,7 +20,7 @@ from attn_translate.study.figures import panels
 from attn_translate.study.plots import Captioned
 from attn_translate.study.report import report, report_tables
 from attn_translate.study.statistics import Sample, StoredResults, seeds_for
-from attn_translate.study.tables import all_tables
+from attn_translate.study.tables import all_tables, rounded
 from attn_translate.study.verdicts import grounds, mask_table, spread_table, verdicts
 
 
@@ -83,6 +83,14 @@ def test_rows_pair_by_seed_and_show_what_is_missing(tmp_path):
     assert "only the seeds that both methods have" in table.notes[1]
     assert set(table.numbers["dataset"]) == {"horse2zebra"}
     assert list(all_tables(evidence(tmp_path))) == ["table-1", "table-shortcuts"]
+
+
+@pytest.mark.parametrize(
+    ("spread", "shown"),
+    [(84.2, "84"), (7.31, "7.3"), (0.26, "0.3"), (0.026, "0.03"), (0.0026, "0.003"), (1e-16, "0.000")],
+)
+def test_a_small_spread_keeps_its_first_digit(spread, shown):
+    assert rounded({"measure": "reconstruction_error", "sd": spread}, "{}", "sd") == shown
 
 
 def test_verdicts_follow_the_intervals(tmp_path):

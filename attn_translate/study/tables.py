@@ -77,9 +77,12 @@ def filled(form: str, *values: float, spec: str) -> str:
 
 
 def decimals(measure: str, spread: float) -> int:
-    "Enough to show two digits of `spread`, and no more than the measure's own."
-    most = MEASURES[measure].decimals
-    return min(most, max(0, 1 - math.floor(math.log10(spread)))) if spread > 0 else most
+    "Enough for two digits of `spread`. The measure's own are exceeded only for the first digit, and by two at most."
+    own = MEASURES[measure].decimals
+    if not spread > 0:
+        return own
+    first = -math.floor(math.log10(spread))
+    return min(first, own + 2) if first > own else min(max(first + 1, 0), own)
 
 
 def rounded(row: dict[str, Any], form: str, *keys: str) -> str:
