@@ -140,7 +140,9 @@ def parser() -> argparse.ArgumentParser:
             if field == "variant":  # a table, which only a file or Python can give
                 continue
             alone: dict[str, Any] = (
-                {"nargs": "?", "const": True, "metavar": "BOOL"} if about.annotation is bool else {"metavar": "X"}
+                {"nargs": "?", "const": True, "metavar": "BOOL"}
+                if about.annotation in (bool, bool | None)
+                else {"metavar": "X"}
             )
             command.add_argument(f"--{field.replace('_', '-')}", help=about.description, **alone)
     return top

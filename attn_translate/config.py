@@ -212,7 +212,9 @@ class Settings(Machine):
     compile: Literal["auto", "on", "off"] = Field(
         "auto", description="auto, on or off; auto compiles where that repays"
     )
-    cuda_graphs: bool = Field(False, description="replay the passes as CUDA graphs; not yet tried on a GPU")
+    cuda_graphs: bool | None = Field(
+        None, description="replay the passes as CUDA graphs; by default, unless a network or term is your own"
+    )
     log_every: int = Field(100, ge=1, description="steps between lines of the log")
     checkpoint_every: int = Field(1000, ge=1, description="steps between saves and sample pictures")
     keep_weights: int = Field(8, ge=0, le=1000, description="how many earlier weights are kept, spread over the run")

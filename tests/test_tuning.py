@@ -166,7 +166,7 @@ def test_the_step_never_touches_the_host(values, monkeypatch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("values", [{}, {"cuda_graphs": True}, {"compile": "on", "cuda_graphs": True}], ids=str)
+@pytest.mark.parametrize("values", [{}, {"cuda_graphs": False}, {"compile": "on"}], ids=str)
 def test_the_gpu_step_is_close_to_the_plain_one(values):
     assert_close_in_bf16({"batch_size": 8}, device="cuda", **values)
 

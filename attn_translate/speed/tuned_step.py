@@ -20,7 +20,7 @@ from ..method.networks import Cycle, Networks
 from ..method.objective import Batch, generator_objective
 from ..method.step import by_direction, learning_rate, pool_random
 from ..recipes.augmentation import AUGMENTATION_PARAMETERS, augmentation, draw_augmentations
-from ..recipes.catalogue import recipe_terms
+from ..recipes.catalogue import all_built_in, recipe_terms
 from ..recipes.guided_discriminator import load_unstored
 from ..recipes.optimisers import Optimisers
 from ..recipes.trainer import Trainer, blank_guides, weights_of
@@ -123,7 +123,8 @@ class TunedTrainer(Trainer):
         self.layout = memory_layout(device, self.dtype == torch.float32 and settings.generator != "guided")
         self.working = WorkingCopy(networks, self.dtype, self.layout, worth_compiling(settings, device))
         super().__init__(networks, settings, distributed.share(settings.batch_size))
-        self.threads = CycleThreads(device, settings.cuda_graphs)
+        graphs = all_built_in(settings) if settings.cuda_graphs is None else settings.cuda_graphs
+        self.threads = CycleThreads(device, graphs)
 
         real = self._laid_out(torch.zeros(settings.batch_size // distributed.size, 3, size, size, device=device))
         parameters = [real.new_zeros(len(real), AUGMENTATION_PARAMETERS)] if settings.augment else []
