@@ -27,10 +27,11 @@ report: install
 	.venv/bin/papermill nbs/report.ipynb out.ipynb -p preset strict
 	.venv/bin/papermill nbs/report.ipynb out.ipynb
 
-# pytest includes the check that attn_translate/ is what the notebooks export.
+# pytest includes the check that attn_translate/ is what the notebooks export. Some tests take two threads while other
+# tests keep the cores busy, and they are ten times slower if OpenMP spins as it waits.
 test: install
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
 	OMP_NUM_THREADS=1 .venv/bin/nbdev_test
-	OMP_NUM_THREADS=1 .venv/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal
+	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive .venv/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal
