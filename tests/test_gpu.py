@@ -83,4 +83,5 @@ def test_a_term_that_cannot_be_recorded_names_the_setting(recipe, tmp_path, monk
     values = recipe | {"device": "cuda", "extra_terms": {"own": 1}, "run_dir": tmp_path / "run"}
     with pytest.raises(UserError, match="cuda_graphs=false"):
         train(**values, cuda_graphs=True)
-    assert train(**values).finished
+    assert train(**values, cuda_graphs=False).finished
+    assert train(**values | {"run_dir": tmp_path / "default"}).finished
