@@ -56,7 +56,7 @@ def examples(tmp_path_factory):
 
 
 def test_the_pages_commands_sweep_a_variant(tmp_path):
-    (tmp_path / "mine.toml").write_text(blocks("toml")[0])
+    (tmp_path / "mine.toml").write_text("image_size = 16\nwidth = 4\ndisc_width = 4\n" + blocks("toml")[0])
     environment = os.environ | {"PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])}
     for line in blocks("sh")[0].splitlines():
         command = [str(ROOT / word) if word.startswith("nbs/") else word for word in shlex.split(line)]
