@@ -14,8 +14,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
-from torchmetrics.image.fid import FrechetInceptionDistance
-from torchmetrics.image.kid import maximum_mean_discrepancy, poly_kernel
 
 from ..data.collection import Collection, drawn
 from ..data.images import to_bytes
@@ -83,6 +81,8 @@ def real_features(
 # %% ../../nbs/lib/scoring/02_distances.ipynb #de5cf812
 def fid(first: Features, second: Features) -> float:
     "The Fréchet distance between two sets of at least two rows."
+    from torchmetrics.image.fid import FrechetInceptionDistance
+
     width, count = first.width, len(first) + len(second)
     parts: tuple[Iterable[Tensor], ...] = first.chunks(), second.chunks()
     if count < width:
@@ -99,6 +99,8 @@ def fid(first: Features, second: Features) -> float:
 # %% ../../nbs/lib/scoring/02_distances.ipynb #e7d79fe8
 def kid_of_rows(x: Tensor, y: Tensor) -> float:
     "The kernel distance between two tables of at least two rows."
+    from torchmetrics.image.kid import maximum_mean_discrepancy, poly_kernel
+
     xx, xy, yy = poly_kernel(x, x), poly_kernel(x, y), poly_kernel(y, y)
     random, size, estimates = np.random.RandomState(2020), min(len(x), len(y), 1000), []
     for _ in range(100):

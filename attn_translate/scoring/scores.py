@@ -21,6 +21,7 @@ from ..data.datasets import Dataset
 from ..data.domains import describe_domain
 from ..data.images import to_bytes
 from ..inference.finishing import finished_tensor
+from ..inference.inspection import at_once
 from ..method.networks import Cycle, Generator, Networks
 from ..options import UserError
 from .distances import Features, distances, real_features
@@ -49,7 +50,7 @@ def _function(generator: Generator) -> Callable[..., Tensor]:
     fast, device = tuned_copy(generator, torch.float32).requires_grad_(False), next(generator.parameters()).device
 
     def translate(images: Tensor, extra: list[Tensor]) -> Tensor:
-        size = 1 if device.type == "cpu" else len(images)  # one image fits the CPU's caches
+        size = at_once(images, generator) if device.type == "cpu" else len(images)
         parts = zip(*(each.to(device).split(size) for each in (images, *extra)), strict=True)
         return torch.cat([fast.trace(*part).image.clamp(-1, 1).cpu() for part in parts])
 
