@@ -22,6 +22,7 @@ from attn_translate import UserError, attend, attention_loss, evaluate, load, tr
 from attn_translate.data.datasets import shapes
 from attn_translate.data.images import to_bytes
 from attn_translate.inference.conversion import export
+from attn_translate.inference.inspection import trace_cycle
 from attn_translate.inference.tiling import translate_tiled
 from attn_translate.method.networks import PatchDiscriminator, ResnetGenerator
 from attn_translate.recipes.catalogue import GENERATORS, TERMS, build_networks
@@ -119,6 +120,14 @@ def test_a_new_generator_and_measure_reach_onnx_and_the_report(examples, tmp_pat
     rows = made.tables["table-shortcuts"].numbers.query("measure == 'brightening' and method == 'attention'")
     expected = (to_bytes(model.translate(scenes)).float() - to_bytes(scenes)).mean().item()
     assert rows["mean"].iloc[0] == pytest.approx(expected, abs=1e-3) and made.figures["figure-2"].exists()
+
+
+@pytest.mark.parametrize("norm", [nn.Identity, nn.BatchNorm2d])
+def test_an_image_is_traced_the_same_alone_and_among_others(norm):
+    networks, x = build_networks(resolve(**TINY)).initialise(0).double(), noise(3, 3, 16, 16, dtype=torch.float64)
+    networks.G.stem.insert(0, norm(3).double())
+    together, alone = (trace_cycle(networks.cycle("AtoB"), images) for images in (x, x[:1]))
+    torch.testing.assert_close([each[:1] for each in together[:5]], list(alone[:5]))
 
 
 def resizing(width=8):

@@ -132,6 +132,10 @@ def test_training_and_translating_import_no_notebook_or_scoring_tools():
     } & imported("import attn_translate.training.train, attn_translate.inference.translation")
 
 
+def test_torchmetrics_is_not_imported_before_a_distance_is_needed():
+    assert "torchmetrics" not in imported("from attn_translate import evaluate; import attn_translate.study.report")
+
+
 def test_the_package_is_what_the_notebooks_export(tmp_path):
     shutil.copytree(ROOT / "nbs", tmp_path / "nbs", ignore=shutil.ignore_patterns(".*"))
     shutil.copy(ROOT / "settings.ini", tmp_path)

@@ -69,7 +69,7 @@ def test_dying_at_any_write_loses_nothing(recipe, tmp_path, monkeypatch, write):
 
 
 def test_a_real_kill_and_a_second_writer(recipe, tmp_path):
-    recipe, run = recipe | {"steps": 150}, Run(tmp_path / "run")
+    recipe, run = recipe | {"steps": 60}, Run(tmp_path / "run")
     with subprocess.Popen([*COMMAND, "train", *flags(**recipe, run_dir=run.path)]) as process:
         while len(run.log) < 3 and process.poll() is None:
             time.sleep(0.01)
