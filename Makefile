@@ -4,7 +4,7 @@ export PATH := $(CURDIR)/.venv/bin:$(PATH)
 # The install compiles nothing, so each module must be allowed to keep its bytecode when it is first imported.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo report test
+.PHONY: install demo report test lint test-notebooks test-package
 
 install: .venv/installed
 
@@ -27,11 +27,19 @@ report: install
 	.venv/bin/papermill nbs/report.ipynb out.ipynb -p preset strict
 	.venv/bin/papermill nbs/report.ipynb out.ipynb
 
-# pytest includes the check that attn_translate/ is what the notebooks export. Some tests take two threads while other
-# tests keep the cores busy, and they are ten times slower if OpenMP spins as it waits.
 test: install
+	$(MAKE) -j2 lint test-notebooks
+	$(MAKE) test-package
+
+lint: install
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy
+
+test-notebooks: install
 	OMP_NUM_THREADS=1 .venv/bin/nbdev_test
+
+# pytest includes the check that attn_translate/ is what the notebooks export. Some tests take two threads while other
+# tests keep the cores busy, and they are ten times slower if OpenMP spins as it waits.
+test-package: install
 	OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive .venv/bin/pytest -q -n auto --maxprocesses 4 --dist worksteal

@@ -56,6 +56,7 @@ def examples(tmp_path_factory):
         table.update(before)
 
 
+@pytest.mark.long
 def test_the_pages_commands_sweep_a_variant(tmp_path):
     (tmp_path / "mine.toml").write_text("image_size = 16\nwidth = 4\ndisc_width = 4\n" + blocks("toml")[0])
     environment = os.environ | {"PATH": os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])}

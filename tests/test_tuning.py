@@ -130,6 +130,7 @@ def test_the_recorded_graph_serves_the_other_cycle(values, random_resnet):
 
 
 @pytest.mark.skipif(not (shutil.which("g++") or shutil.which("clang++")), reason="needs a C++ compiler")
+@pytest.mark.long
 def test_compiled_is_close_to_the_plain_step():
     assert_close_in_bf16({"blocks": 1, "attention_weight": 0.1}, compile="on", precision="bf16")
 
